@@ -1,0 +1,21 @@
+"""Fused ops and drop-in layers for sequential recommendation. Needs only torch, and triton on a GPU."""
+
+from .info_nce import InfoNCELoss, info_nce
+from .intent_fusion import IntentFusion, intent_fusion
+from .perturb import perturb
+from .propagate import CsrGraph, GraphPropagation, propagate
+from .sampled_softmax import sampled_softmax
+from .topk_scores import topk_scores
+
+__all__ = [
+    "CsrGraph",
+    "GraphPropagation",
+    "InfoNCELoss",
+    "IntentFusion",
+    "info_nce",
+    "intent_fusion",
+    "perturb",
+    "propagate",
+    "sampled_softmax",
+    "topk_scores",
+]

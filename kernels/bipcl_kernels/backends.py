@@ -1,0 +1,64 @@
+"""Which implementation of an op runs: the fastest that is right, or exactly the one that was named."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+MAX_TRITON_DIM = 256
+
+Obstacle = Callable[[Tensor], str | None]
+"""Says why a backend cannot take a tensor, or returns None if it can."""
+
+
+def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> str:
+    """One of `candidates`, which are in order of preference on a GPU, or "torch", which takes everything."""
+    if requested is None:
+        usable = (name for name, obstacle in candidates.items() if obstacle(x) is None)
+        return next(usable, "torch") if on_gpu(x) else "torch"
+    if requested != "torch":
+        if requested not in candidates:
+            raise ValueError(f"backend must be one of {['torch', *candidates]} or None, got {requested!r}")
+        if reason := candidates[requested](x):
+            raise RuntimeError(f"backend {requested!r} cannot run: {reason}")
+    return requested
+
+
+def on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def cusparse_obstacle(x: Tensor) -> str | None:
+    if not on_gpu(x):
+        return f"it needs CUDA tensors, and these are on {x.device}"
+    if x.is_cuda and not _is_ampere_or_later(x.device):
+        return "it needs a GPU of compute capability 8.0 or later"
+    return None
+
+
+def triton_obstacle(x: Tensor) -> str | None:
+    if not _has_triton():
+        return "triton is not installed"
+    if x.dtype == torch.float64:
+        return "the kernels take float32, bfloat16 and float16, not float64"
+    return None if os.environ.get("TRITON_INTERPRET") == "1" else cusparse_obstacle(x)
+
+
+def triton_row_obstacle(x: Tensor) -> str | None:
+    """For kernels that hold whole rows of `x` in registers."""
+    if x.shape[-1] > MAX_TRITON_DIM:
+        return f"the kernel takes at most {MAX_TRITON_DIM} features, got {x.shape[-1]}"
+    return triton_obstacle(x)
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,0 +1,353 @@
+"""The contrast in Triton. The [N, M] logits live only in registers.
+
+Forward is attention with keys as values: beside the log-sum-exp it accumulates Σ_j p_ij key_j, which is the
+queries' gradient up to a row weight. Backward therefore walks the logits once, for the keys: four products
+and two rounds of exponentials in all, not five and three. Nothing uses atomics, so results repeat bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..tiles import LOG2_E, block_of, ceil_div, launch, load_tile, matmul_options, split_loop, store_tile
+from .problem import SMALLEST_NORM, Problem
+
+_SMALLEST_NORM = tl.constexpr(SMALLEST_NORM)
+
+
+@triton.jit
+def _own_block(n_rows: tl.tensor, OWNED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's group and rows. Both come from the first grid axis, the only one that may be long."""
+    blocks = tl.cdiv(n_rows, OWNED)
+    return (tl.program_id(0) // blocks).to(tl.int64), block_of(tl.program_id(0) % blocks, OWNED)
+
+
+@triton.jit
+def _identify(
+    ids_ptr: tl.tensor,
+    valid_ptr: tl.tensor,
+    group_start: tl.tensor,
+    positions: tl.tensor,
+    in_range: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The ids of the keys at `positions`, and whether they are valid."""
+    ids = (
+        positions.to(tl.int32)
+        if ids_ptr is None
+        else tl.load(ids_ptr + group_start + positions, in_range, other=0)
+    )
+    valid = (
+        in_range
+        if valid_ptr is None
+        else tl.load(valid_ptr + group_start + positions, in_range, other=0) != 0
+    )
+    return ids, valid
+
+
+@triton.jit
+def _store_units(
+    x_ptr: tl.tensor,
+    units_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    valid: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    x = load_tile(x_ptr, rows, is_row & valid, tl.arange(0, WIDTH), DIM).to(tl.float32)
+    norm = tl.sqrt(tl.sum(x * x, 1))
+    factor = 1 / tl.where(norm <= _SMALLEST_NORM, float("inf"), norm)
+    store_tile(units_ptr, rows, is_row, tl.arange(0, WIDTH), DIM, x * factor[:, None])
+    tl.store(factor_ptr + rows, factor, is_row)
+
+
+@triton.jit
+def _through_units(
+    gradient: tl.tensor, units: tl.tensor, factor_ptr: tl.tensor, rows: tl.tensor, is_row: tl.tensor
+) -> tl.tensor:
+    """The gradient of the rows, from that of their unit vectors."""
+    if factor_ptr is not None:
+        gradient -= units * tl.sum(gradient * units, 1)[:, None]
+        gradient *= tl.load(factor_ptr + rows, is_row, other=0.0)[:, None]
+    return gradient
+
+
+@triton.jit
+def contrast_normalize(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    valid_ptr: tl.tensor,
+    unit_queries_ptr: tl.tensor,
+    unit_keys_ptr: tl.tensor,
+    query_factor_ptr: tl.tensor,
+    key_factor_ptr: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
+) -> None:
+    """A program scales OWNED keys, and the queries beside them, to unit length. Invalid rows become zero."""
+    group, rows = _own_block(n_keys, OWNED)
+    _, valid = _identify(None, valid_ptr, group * n_keys, rows, rows < n_keys)
+    query_rows, key_rows = group * n_queries + rows, group * n_keys + rows
+    _store_units(
+        queries_ptr, unit_queries_ptr, query_factor_ptr, query_rows, rows < n_queries, valid, DIM, WIDTH
+    )
+    _store_units(keys_ptr, unit_keys_ptr, key_factor_ptr, key_rows, rows < n_keys, valid, DIM, WIDTH)
+
+
+@triton.jit
+def contrast_scan(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    valid_ptr: tl.tensor,
+    peak_ptr: tl.tensor,
+    mass_ptr: tl.tensor,
+    pull_ptr: tl.tensor,
+    n_groups: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    first_negative: tl.tensor,
+    span: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program owns OWNED queries, and runs an online softmax over one span of their negatives.
+
+    It writes the span's largest logit, its mass Σ exp(s − peak), and its pull Σ exp(s − peak) key.
+    """
+    group, rows = _own_block(n_queries, OWNED)
+    part, features, is_row = tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH), rows < n_queries
+    queries = load_tile(queries_ptr, group * n_queries + rows, is_row, features, DIM)
+    own_ids, _ = _identify(ids_ptr, None, group * n_keys, rows, is_row)
+
+    peak = tl.full([OWNED], -3e38, tl.float32)  # Finite, so that a tile without negatives gives no NaN.
+    mass = tl.zeros([OWNED], tl.float32)
+    pull = tl.zeros([OWNED, WIDTH], tl.float32)
+    first = first_negative + part * span
+    last = tl.minimum(first + span, n_keys)
+    for start in range(first, last, STREAMED):
+        columns = start + tl.arange(0, STREAMED)
+        keys = load_tile(keys_ptr, group * n_keys + columns, columns < last, features, DIM)
+        ids, valid = _identify(ids_ptr, valid_ptr, group * n_keys, columns, columns < last)
+        logits = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * (scale * LOG2_E)
+        logits = tl.where(valid[None, :] & (own_ids[:, None] != ids[None, :]), logits, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
+        mass = mass * decay + tl.sum(weights, 1)
+        if pull_ptr is not None:
+            pull = tl.dot(weights.to(keys.dtype), keys, pull * decay[:, None], input_precision=PRECISION)
+        peak = new_peak
+
+    slots = (part * n_groups + group) * n_queries + rows
+    tl.store(peak_ptr + slots, peak, is_row)
+    tl.store(mass_ptr + slots, mass, is_row)
+    if pull_ptr is not None:
+        store_tile(pull_ptr, slots, is_row, features, DIM, pull)
+
+
+@triton.jit
+def contrast_finish(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    valid_ptr: tl.tensor,
+    peak_ptr: tl.tensor,
+    mass_ptr: tl.tensor,
+    pull_ptr: tl.tensor,
+    loss_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    miss_ptr: tl.tensor,
+    direction_ptr: tl.tensor,
+    n_groups: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    n_parts: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
+) -> None:
+    """A program owns OWNED queries, and merges their spans with their positive.
+
+    Beside the loss it writes `miss`, the probability of all negatives together, and `direction`, the loss's
+    gradient in the query times the temperature.
+    """
+    group, rows = _own_block(n_queries, OWNED)
+    features, is_row, query_rows = tl.arange(0, WIDTH), rows < n_queries, group * n_queries + rows
+    queries = load_tile(queries_ptr, query_rows, is_row, features, DIM).to(tl.float32)
+    positives = load_tile(keys_ptr, group * n_keys + rows, is_row, features, DIM).to(tl.float32)
+    own = tl.sum(queries * positives, 1) * (scale * LOG2_E)
+
+    peak = own
+    rest = tl.zeros([OWNED], tl.float32)
+    pull = tl.zeros([OWNED, WIDTH], tl.float32)
+    for part in range(n_parts):
+        slots = (part * n_groups + group) * n_queries + rows
+        part_peak = tl.load(peak_ptr + slots, is_row, other=0.0)
+        new_peak = tl.maximum(peak, part_peak)
+        decay, weight = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
+        rest = rest * decay + weight * tl.load(mass_ptr + slots, is_row, other=0.0)
+        if pull_ptr is not None:
+            pull = pull * decay[:, None] + weight[:, None] * load_tile(pull_ptr, slots, is_row, features, DIM)
+        peak = new_peak
+
+    mass = rest + tl.exp2(own - peak)
+    _, valid = _identify(None, valid_ptr, group * n_keys, rows, is_row)
+    tl.store(loss_ptr + query_rows, tl.where(valid, (peak - own + tl.log2(mass)) / LOG2_E, 0.0), is_row)
+    if pull_ptr is not None:
+        tl.store(lse_ptr + query_rows, peak + tl.log2(mass), is_row)
+        tl.store(miss_ptr + query_rows, rest / mass, is_row)
+        direction = (pull - rest[:, None] * positives) / mass[:, None]
+        store_tile(direction_ptr, query_rows, is_row, features, DIM, direction)
+
+
+@triton.jit
+def contrast_backward(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    query_factor_ptr: tl.tensor,
+    key_factor_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    miss_ptr: tl.tensor,
+    direction_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    valid_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    grad_queries_ptr: tl.tensor,
+    grad_keys_ptr: tl.tensor,
+    weight_group_stride: tl.tensor,
+    weight_row_stride: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    first_negative: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program owns OWNED keys and streams all queries past them. It also finishes the queries beside its keys."""
+    group, rows = _own_block(n_keys, OWNED)
+    features, is_key, key_rows = tl.arange(0, WIDTH), rows < n_keys, group * n_keys + rows
+    keys = load_tile(keys_ptr, key_rows, is_key, features, DIM)
+    own_ids, own_valid = _identify(ids_ptr, valid_ptr, group * n_keys, rows, is_key)
+    is_negative = own_valid & (rows >= first_negative)
+    weights_ptr += group * weight_group_stride
+
+    # Weighted probabilities, about 1/N², underflow float16. Lift the largest weight to 2¹⁴ for the product.
+    lift = 1.0
+    if keys.dtype == tl.float16:
+        largest = tl.full([1024], 1e-30, tl.float32)
+        for start in range(0, n_queries, 1024):
+            at = start + tl.arange(0, 1024).to(tl.int64)
+            largest = tl.maximum(
+                largest, tl.abs(tl.load(weights_ptr + at * weight_row_stride, at < n_queries, 0.0))
+            )
+        lift = 16384.0 / tl.max(largest)
+
+    push = tl.zeros([OWNED, WIDTH], tl.float32)
+    for start in range(0, n_queries, STREAMED):
+        columns = start + tl.arange(0, STREAMED).to(tl.int64)
+        ids, valid = _identify(ids_ptr, valid_ptr, group * n_keys, columns, columns < n_queries)
+        queries = load_tile(queries_ptr, group * n_queries + columns, columns < n_queries, features, DIM)
+        lse = tl.load(lse_ptr + group * n_queries + columns, valid, other=float("inf"))
+        weights = tl.load(weights_ptr + columns * weight_row_stride, valid, other=0.0) * lift
+        logits = tl.dot(keys, tl.trans(queries), input_precision=PRECISION) * (scale * LOG2_E)
+        logits = tl.where(is_negative[:, None] & (own_ids[:, None] != ids[None, :]), logits, -float("inf"))
+        weighted = tl.exp2(logits - lse[None, :]) * weights[None, :]
+        push = tl.dot(weighted.to(keys.dtype), queries, push, input_precision=PRECISION)
+
+    is_query, query_rows = rows < n_queries, group * n_queries + rows
+    own_weights = tl.load(weights_ptr + rows * weight_row_stride, is_query & own_valid, other=0.0)
+    own_queries = load_tile(queries_ptr, query_rows, is_query, features, DIM).to(tl.float32)
+    miss = tl.load(miss_ptr + query_rows, is_query, other=0.0)
+    grad_keys = (push / lift - (own_weights * miss)[:, None] * own_queries) * scale
+    grad_keys = _through_units(grad_keys, keys.to(tl.float32), key_factor_ptr, key_rows, is_key)
+    store_tile(grad_keys_ptr, key_rows, is_key, features, DIM, grad_keys)
+    grad_queries = (
+        load_tile(direction_ptr, query_rows, is_query, features, DIM) * (own_weights * scale)[:, None]
+    )
+    grad_queries = _through_units(grad_queries, own_queries, query_factor_ptr, query_rows, is_query)
+    store_tile(grad_queries_ptr, query_rows, is_query, features, DIM, grad_queries)
+
+
+def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor | None, ...]:
+    """Returns the losses, then what `backward` takes."""
+    (n_groups, n_queries, dim), n_keys = queries.shape, keys.shape[1]
+    options = matmul_options(queries)
+    rowwise = {"DIM": dim, "WIDTH": options["WIDTH"], "OWNED": 16}
+    scale = 1 / problem.temperature
+
+    def floats(*shape: int) -> Tensor:
+        return queries.new_empty(shape, dtype=torch.float32)
+
+    factors: tuple[Tensor | None, ...] = (None, None)
+    if problem.normalize:
+        units = (torch.empty_like(queries), torch.empty_like(keys))
+        factors = (floats(n_groups, n_queries), floats(n_groups, n_keys))
+        grid = (n_groups * ceil_div(n_keys, rowwise["OWNED"]),)
+        launch(
+            contrast_normalize,
+            grid,
+            queries,
+            keys,
+            problem.valid,
+            *units,
+            *factors,
+            n_queries,
+            n_keys,
+            **rowwise,
+        )
+        queries, keys = units
+
+    blocks = n_groups * ceil_div(n_queries, options["OWNED"])
+    parts, span = split_loop(n_keys - problem.first_negative, options["STREAMED"], blocks, queries.device)
+    sizes = (n_groups, n_queries, n_keys)
+    pull = floats(parts, *queries.shape) if training else None
+    spans = (floats(parts, n_groups, n_queries), floats(parts, n_groups, n_queries), pull)
+    arguments = (problem.ids, problem.valid, *spans, *sizes, problem.first_negative, span, scale)
+    launch(contrast_scan, (blocks, parts), queries, keys, *arguments, **options)
+
+    losses = floats(n_groups, n_queries)
+    kept = (
+        (torch.empty_like(losses), torch.empty_like(losses), floats(*queries.shape))
+        if training
+        else (None,) * 3
+    )
+    grid = (n_groups * ceil_div(n_queries, rowwise["OWNED"]),)
+    launch(
+        contrast_finish,
+        grid,
+        queries,
+        keys,
+        problem.valid,
+        *spans,
+        losses,
+        *kept,
+        *sizes,
+        parts,
+        scale,
+        **rowwise,
+    )
+    return losses, queries, keys, *factors, *kept
+
+
+def backward(
+    grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, *kept: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    (n_groups, n_queries, _), n_keys = queries.shape, keys.shape[1]
+    options = matmul_options(queries)
+    gradients = (torch.empty_like(queries), torch.empty_like(keys))
+    tensors = (queries, keys, *kept, problem.ids, problem.valid, grad_losses, *gradients)
+    numbers = (*grad_losses.stride(), n_queries, n_keys, problem.first_negative, 1 / problem.temperature)
+    launch(contrast_backward, (n_groups * ceil_div(n_keys, options["OWNED"]),), *tensors, *numbers, **options)
+    return gradients

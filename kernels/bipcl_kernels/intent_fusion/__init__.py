@@ -1,0 +1,96 @@
+"""Soft assignment to prototypes, fused with the gate that mixes it back in."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from ..backends import choose_backend, triton_row_obstacle
+from ..checks import check_count, check_shape, matching_floats
+from ..precision import without_autocast
+from . import fallback
+
+
+def intent_fusion(
+    x: Tensor, prototypes: Tensor, gate_weight: Tensor, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns (h, z), with `z = softmax(x P) Pᵀ` and `h = x + sigmoid([x ‖ z] W) ⊙ z`.
+
+    Args:
+        x: [..., d].
+        prototypes: P, [d, K].
+        gate_weight: W, [2d, d].
+        backend: "torch", "triton", or None for the fastest that can run.
+    """
+    x, prototypes, gate_weight = matching_floats(x=x, prototypes=prototypes, gate_weight=gate_weight)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have shape [..., d] with d ≥ 1, got {list(x.shape)}")
+    dim = x.shape[-1]
+    if prototypes.ndim != 2 or prototypes.shape[0] != dim or prototypes.shape[1] == 0:
+        raise ValueError(f"prototypes must have shape [{dim}, K] with K ≥ 1, got {list(prototypes.shape)}")
+    check_shape("gate_weight", gate_weight, (2 * dim, dim))
+
+    implementation: ModuleType = fallback
+    if choose_backend(backend, x, triton=triton_row_obstacle) == "triton":
+        from . import kernel
+
+        implementation = kernel
+    rows = x if x.ndim == 2 else x.reshape(-1, dim)
+    h, z = _IntentFusion.apply(
+        rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), implementation
+    )
+    return (h, z) if x.ndim == 2 else (h.view(x.shape), z.view(x.shape))
+
+
+class _IntentFusion(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, prototypes: Tensor, gate_weight: Tensor, implementation: ModuleType
+    ) -> tuple[Tensor, Tensor]:
+        with without_autocast(x):
+            h, z, *kept = implementation.forward(x, prototypes, gate_weight)
+        ctx.save_for_backward(x, prototypes, gate_weight, z, *kept)
+        ctx.set_materialize_grads(False)
+        ctx.implementation = implementation
+        return h, z
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_h: Tensor | None, grad_z: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        grad_h = torch.zeros_like(x) if grad_h is None else grad_h
+        with without_autocast(x):
+            return *ctx.implementation.backward(grad_h, grad_z, x, *saved), None
+
+
+class IntentFusion(nn.Module):
+    """`intent_fusion` with its own prototypes and gate. Maps [..., dim] to (h, z) of the same shape."""
+
+    def __init__(
+        self,
+        dim: int,
+        intents: int,
+        *,
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("dim", dim, 1)
+        check_count("intents", intents, 1)
+        self.backend = backend
+        self.prototypes = nn.Parameter(torch.empty(dim, intents, device=device, dtype=dtype))
+        self.gate_weight = nn.Parameter(torch.empty(2 * dim, dim, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.prototypes, std=0.1)
+        nn.init.xavier_uniform_(self.gate_weight)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return intent_fusion(x, self.prototypes, self.gate_weight, backend=self.backend)
+
+    def extra_repr(self) -> str:
+        return "dim={}, intents={}".format(*self.prototypes.shape)

@@ -1,0 +1,129 @@
+"""A sparse matrix as three dense arrays, with its transpose cached."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..checks import FLOATS, INDICES, check_range, check_shape, check_tensor
+
+MAX_INDEX = 2**31 - 1
+
+
+class CsrGraph:
+    """A constant sparse matrix in CSR form, with int32 indices. It may be rectangular and asymmetric.
+
+    Row r has `values[offsets[r]:offsets[r + 1]]` in `columns[offsets[r]:offsets[r + 1]]`.
+    Build one with `from_scipy` or `from_torch`, which check the arrays; the constructor trusts them.
+    """
+
+    def __init__(self, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
+        self.offsets, self.columns, self.values, self.shape = offsets, columns, values, shape
+        self._cast_values = {values.dtype: values}
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> "CsrGraph":
+        """From any two-dimensional scipy.sparse matrix or array. Repeated entries are summed."""
+        if not hasattr(matrix, "tocsr") or matrix.ndim != 2:
+            raise TypeError(
+                f"matrix must be a two-dimensional scipy.sparse matrix, got {type(matrix).__name__}"
+            )
+        csr = matrix.tocsr()
+        if not csr.has_canonical_format:
+            csr = csr.copy()
+            csr.sum_duplicates()
+        return cls._copied(*map(torch.from_numpy, (csr.indptr, csr.indices, csr.data)), csr.shape)
+
+    @classmethod
+    def from_torch(cls, matrix: Tensor) -> "CsrGraph":
+        """From a dense or sparse two-dimensional tensor, on its device."""
+        if not isinstance(matrix, Tensor) or matrix.ndim != 2:
+            raise TypeError("matrix must be a two-dimensional torch.Tensor")
+        if matrix.requires_grad:
+            raise ValueError("matrix requires a gradient, but a graph is constant: pass matrix.detach()")
+        with _quiet_sparse():
+            csr = matrix.to_sparse_csr()
+        return cls._copied(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape)
+
+    @classmethod
+    def _copied(cls, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> "CsrGraph":
+        if max(*shape, len(columns)) > MAX_INDEX:
+            raise ValueError(f"a graph has at most {MAX_INDEX:,} rows, columns and entries")
+        if not values.is_floating_point() and not values.is_complex():
+            values = values.float()
+        check_tensor("the matrix's values", values, FLOATS, None)
+        check_tensor("the matrix's columns", columns, INDICES, values.device)
+        check_shape("the matrix's values", values, columns.shape)
+        check_shape("the matrix's row offsets", offsets, (shape[0] + 1,))
+        check_range("the matrix's columns", columns, shape[1])
+        if offsets[0] != 0 or offsets[-1] != len(columns) or (offsets.diff() < 0).any():
+            raise ValueError("the matrix's row offsets must rise from 0 to its number of entries")
+        indices = (offsets.to(torch.int32, copy=True), columns.to(torch.int32, copy=True))
+        return cls(*indices, values.clone(), (int(shape[0]), int(shape[1])))
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def nnz(self) -> int:
+        return len(self.columns)
+
+    @cached_property
+    def degrees(self) -> Tensor:
+        return self.offsets.diff()
+
+    @cached_property
+    def transposed(self) -> "CsrGraph":
+        """Built at the first backward pass, then kept. Assign to it if you have the transpose at hand."""
+        order = self.columns.argsort(stable=True)
+        counts = torch.bincount(self.columns, minlength=self.shape[1])
+        rows = torch.repeat_interleave(self.degrees, output_size=self.nnz)
+        return CsrGraph(_offsets_of(counts), rows[order], self.values[order], self.shape[::-1])
+
+    def take_rows(self, rows: Tensor) -> "CsrGraph":
+        """The matrix of the given rows, in their order."""
+        degrees = self.degrees[rows]
+        offsets = _offsets_of(degrees)
+        entries = torch.repeat_interleave(self.offsets[rows] - offsets[:-1], degrees)
+        entries += torch.arange(len(entries), dtype=torch.int32, device=self.device)
+        taken = (self.columns.index_select(0, entries), self.values.index_select(0, entries))
+        return CsrGraph(offsets, *taken, (len(rows), self.shape[1]))
+
+    def values_as(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._cast_values:
+            self._cast_values[dtype] = self.values.to(dtype)
+        return self._cast_values[dtype]
+
+    def to(self, device: torch.device | str) -> "CsrGraph":
+        """The graph on `device`; itself if it is there already."""
+        values = self.values.to(torch.device(device))
+        if values is self.values:
+            return self
+        moved = CsrGraph(self.offsets.to(device), self.columns.to(device), values, self.shape)
+        if "transposed" in vars(self):
+            moved.transposed = self.transposed.to(device)
+        return moved
+
+    def to_torch(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A sparse CSR tensor that shares this graph's arrays."""
+        values = self.values_as(dtype or self.values.dtype)
+        with _quiet_sparse():
+            return torch.sparse_csr_tensor(
+                self.offsets, self.columns, values, self.shape, check_invariants=False
+            )
+
+    def __repr__(self) -> str:
+        return f"CsrGraph(shape={self.shape}, nnz={self.nnz}, device={self.device})"
+
+
+def _offsets_of(counts: Tensor) -> Tensor:
+    return F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def _quiet_sparse() -> warnings.catch_warnings:
+    """Hides torch's notice that CSR tensors are in beta."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)

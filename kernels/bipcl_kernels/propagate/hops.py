@@ -1,0 +1,45 @@
+"""Plans one hop: which matrix is multiplied, and by which backend, forward and backward."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import cusparse, fallback
+from .graph import CsrGraph
+
+SUBGRAPH_SHARE = 0.15
+"""Rows that hold less than this share of the entries are worth cutting out and transposing on the spot."""
+
+
+class Hop(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor], Tensor]
+
+
+def plan_hop(graph: CsrGraph, rows: Tensor | None, backend: str) -> Hop:
+    if backend == "triton":
+        from . import kernel
+
+        chosen = torch.arange(graph.shape[0], device=graph.device) if rows is None else rows.contiguous()
+        return Hop(
+            lambda x: kernel.hop(graph, x, chosen, False), lambda y: kernel.hop(graph, y, chosen, True)
+        )
+
+    multiply = cusparse.hop if backend == "cusparse" else fallback.hop
+    if rows is None:
+        return Hop(lambda x: multiply(graph, x), lambda y: multiply(graph.transposed, y))
+    if backend == "torch" and graph.degrees[rows].sum() < SUBGRAPH_SHARE * graph.nnz:
+        return plan_hop(graph.take_rows(rows), None, backend)
+    return Hop(
+        lambda x: multiply(graph, x).index_select(0, rows),
+        lambda y: multiply(graph.transposed, _scatter_rows(y, rows, graph.shape[0])),
+    )
+
+
+def _scatter_rows(y: Tensor, rows: Tensor, size: int) -> Tensor:
+    """The transpose of picking `rows`, as a product too, so that repeated rows are summed in fp32."""
+    offsets = torch.arange(len(rows) + 1, dtype=torch.int32, device=y.device)
+    picker = CsrGraph(offsets, rows.int(), y.new_ones(len(rows)), (len(rows), size))
+    return fallback.hop(picker.transposed, y)

@@ -1,0 +1,84 @@
+"""The hop onto chosen rows in Triton: y = A[rows] x, and its transpose x̄ = A[rows]ᵀ ȳ.
+
+The chosen rows' entries are laid end to end and cut into equal shares, so a hub row is spread over many
+programs and many short rows go to one. The host never learns how many entries there are. Sums are fp32
+atomics, so the last bits can differ between runs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..tiles import ceil_div, launch, load_tile, padded_width, processor_count
+from .graph import CsrGraph
+
+PROGRAMS_PER_PROCESSOR = 32
+
+
+@triton.jit
+def hop_rows(
+    source_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    """A program owns one share of the entries, for WIDTH features. `ends` is the running sum of the rows' degrees."""
+    features = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    is_feature = features < DIM
+    total = tl.load(ends_ptr + n_rows - 1)
+    share = tl.maximum(tl.cdiv(total, tl.num_programs(0)), ENTRIES)
+    at = tl.program_id(0) * share
+    stop = tl.minimum(at + share, total)
+
+    # Bisect for the row that the share starts in.
+    slot = tl.zeros([], tl.int64)
+    high = slot + n_rows - 1
+    while slot < high:
+        middle = (slot + high) // 2
+        is_before = tl.load(ends_ptr + middle) <= at
+        slot, high = tl.where(is_before, middle + 1, slot), tl.where(is_before, high, middle)
+
+    while at < stop:
+        row_end = tl.load(ends_ptr + slot)
+        to_entry = tl.load(offsets_ptr + tl.load(rows_ptr + slot) + 1) - row_end
+        part_end = tl.minimum(row_end, stop)
+        if TRANSPOSED:
+            gradient = tl.load(source_ptr + slot * DIM + features, is_feature, other=0.0).to(tl.float32)
+        sums = tl.zeros([ENTRIES, WIDTH], tl.float32)
+        for start in range(at, part_end, ENTRIES):
+            positions = start + tl.arange(0, ENTRIES)
+            is_entry = positions < part_end
+            columns = tl.load(columns_ptr + to_entry + positions, is_entry, other=0).to(tl.int64)
+            values = tl.load(values_ptr + to_entry + positions, is_entry, other=0.0)[:, None]
+            if TRANSPOSED:
+                targets = target_ptr + columns[:, None] * DIM + features[None, :]
+                mask = is_entry[:, None] & is_feature[None, :]
+                tl.atomic_add(targets, values * gradient[None, :], mask, sem="relaxed")
+            else:
+                sums += values * load_tile(source_ptr, columns, is_entry, features, DIM).to(tl.float32)
+        if not TRANSPOSED:
+            tl.atomic_add(target_ptr + slot * DIM + features, tl.sum(sums, 0), is_feature, sem="relaxed")
+        at = part_end
+        slot += 1
+
+
+def hop(graph: CsrGraph, x: Tensor, rows: Tensor, transposed: bool) -> Tensor:
+    """A[rows] x, or A[rows]ᵀ x."""
+    dim = x.shape[1]
+    out = x.new_zeros(graph.shape[1] if transposed else len(rows), dim, dtype=torch.float32)
+    ends = graph.degrees.index_select(0, rows).cumsum(0, dtype=torch.int64)
+    width = min(padded_width(dim), 128)
+    programs = PROGRAMS_PER_PROCESSOR * processor_count(x.device) if len(rows) else 0
+    arrays = (graph.offsets, graph.columns, graph.values_as(torch.float32), rows, ends)
+    options = {"DIM": dim, "WIDTH": width, "ENTRIES": 16, "TRANSPOSED": transposed, "num_warps": 2}
+    launch(hop_rows, (programs, ceil_div(dim, width)), x, out, *arrays, len(rows), **options)
+    return out.to(x.dtype)

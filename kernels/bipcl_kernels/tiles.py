@@ -1,0 +1,98 @@
+"""What the Triton kernels share: tile access, tile sizes and the launcher."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def block_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The positions in block `index`, as 64-bit integers."""
+    return index.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """base[rows, cols] of a row-major matrix that is `width` wide; zero outside it."""
+    mask = row_mask[:, None] & (cols < width)[None, :]
+    return tl.load(base + rows.to(tl.int64)[:, None] * width + cols[None, :], mask, other=0.0)
+
+
+@triton.jit
+def store_tile(
+    base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor, tile: tl.tensor
+) -> None:
+    mask = row_mask[:, None] & (cols < width)[None, :]
+    tl.store(base + rows.to(tl.int64)[:, None] * width + cols[None, :], tile.to(base.dtype.element_ty), mask)
+
+
+class Tiling(NamedTuple):
+    """A program keeps `owned` rows in registers and streams the other operand past them, `streamed` at a time."""
+
+    owned: int
+    streamed: int
+    num_warps: int
+    num_stages: int
+
+
+def padded_width(dim: int) -> int:
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def choose_tiling(x: Tensor, tensor_cores: bool) -> Tiling:
+    """Tiles that fit the 99 KiB of shared memory of a consumer card. 64 rows keep Hopper's wgmma."""
+    row_bytes = padded_width(x.shape[-1]) * x.element_size()
+    warps = 4 if tensor_cores else 8  # Without tensor cores, four warps spill.
+    if row_bytes > 256:
+        return Tiling(32 if row_bytes <= 512 else 16, 16, warps, 1)
+    if not tensor_cores:
+        return Tiling(64, 16, warps, 2)
+    return Tiling(64, 64 if row_bytes <= 128 else 32, warps, 2)
+
+
+def matmul_options(x: Tensor) -> dict[str, Any]:
+    """The compile-time arguments of a kernel that multiplies tiles of `x`."""
+    use_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
+    tiling = choose_tiling(x, tensor_cores=use_tf32 or x.dtype != torch.float32)
+    return {
+        "DIM": x.shape[-1],
+        "WIDTH": padded_width(x.shape[-1]),
+        "OWNED": tiling.owned,
+        "STREAMED": tiling.streamed,
+        "PRECISION": "tf32" if use_tf32 else "ieee",
+        "num_warps": tiling.num_warps,
+        "num_stages": tiling.num_stages,
+    }
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@functools.cache
+def processor_count(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def split_loop(length: int, step: int, programs: int, device: torch.device) -> tuple[int, int]:
+    """Cuts a loop into (count, span) parts, so that `programs` for each part fill the device."""
+    steps = max(1, ceil_div(length, step))
+    wanted = max(1, min(2 * processor_count(device) // max(programs, 1), steps // 4))
+    span = ceil_div(steps, wanted)
+    return ceil_div(steps, span), span * step
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **options: Any) -> None:
+    """Runs `kernel` on the device of its first argument, whichever device is current."""
+    if all(grid):
+        with torch.cuda.device(first.device.index if first.is_cuda else -1):
+            kernel[grid](first, *arguments, **options)

@@ -1,0 +1,68 @@
+"""The kernels build for every supported GPU and fit it. No driver is needed."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton", reason="needs triton")
+
+SHARED_BYTES = {
+    "80": 166_912,
+    "86": 101_376,
+    "89": 101_376,
+    "90": 232_448,
+    "100": 232_448,
+    "120": 101_376,
+    "gfx942": 65_536,
+}
+MATMUL_KERNELS = {
+    "fusion_forward",
+    "fusion_backward_rows",
+    "fusion_backward_weights",
+    "contrast_scan",
+    "contrast_backward",
+}
+KERNELS = MATMUL_KERNELS | {"contrast_normalize", "contrast_finish", "hop_rows"}
+
+# The widest rows of every tiling, an awkward width, and sizes of 1, which Triton turns into constants.
+EVERY_CASE = [
+    *(f"{precision}:{dim}" for precision in ("bfloat16", "float32", "tf32") for dim in (64, 128, 256)),
+    "float16:48:1",
+]
+QUICK_CASES = {"89": ["bfloat16:64", "float32:256"], "90": ["bfloat16:64", "float32:64", "float16:48:1"]}
+
+
+@functools.cache
+def compile_for(architecture):
+    cases = (
+        EVERY_CASE
+        if os.environ.get("BIPCL_COMPILE_ALL")
+        else QUICK_CASES.get(architecture, ["bfloat16:64", "tf32:256"])
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.ahead_of_time", architecture, *cases]
+    return [
+        json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()
+    ]
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_every_kernel_compiles_and_fits(architecture):
+    compiled = compile_for(architecture)
+    assert {row["kernel"] for row in compiled} == KERNELS
+    assert [row for row in compiled if row["shared"] > SHARED_BYTES[architecture]] == []
+
+
+def test_bfloat16_on_hopper_uses_tensor_cores_without_spills():
+    compiled = [row for row in compile_for("90") if row["case"] == "bfloat16:64"]
+    assert [row for row in compiled if row["spilled"]] == []
+    assert all(row["tensor_cores"] == ["wgmma"] for row in compiled if row["kernel"] in MATMUL_KERNELS)
+
+
+def test_float32_means_float32():
+    compiled = [row for row in compile_for("90") if row["case"] == "float32:64"]
+    assert compiled and not any(row["tensor_cores"] for row in compiled)

@@ -1,0 +1,30 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import bipcl_kernels as bk
+from bipcl_kernels.topk_scores import fallback, reference
+
+
+@given(st.integers(0, 150), st.integers(1, 5000), st.integers(1, 30), st.integers(0, 3000))
+@example(150, 4999, 5, 3000)
+@example(3, 2, 10, 4)
+def test_matches_formula(n_queries, n_items, k, n_excluded):
+    torch.manual_seed(k)
+    queries, items = torch.randn(n_queries, 8).double(), torch.randn(n_items, 8).double()
+    n_excluded *= n_queries > 0
+    exclude = (torch.randint(max(n_queries, 1), (n_excluded,)), torch.randint(n_items, (n_excluded,)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fallback, "CPU_STRIP_ELEMENTS", 1)
+        actual = bk.topk_scores(queries, items, k, exclude=exclude)
+    torch.testing.assert_close(actual, reference.topk_scores(queries, items, k, exclude))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_query_with_nearly_everything_excluded(device):
+    queries, items = torch.randn(40, 8, device=device), torch.randn(3001, 8, device=device)
+    banned = torch.arange(2, 3001, device=device, dtype=torch.int32)
+    _, indices = bk.topk_scores(queries, items, 4, exclude=(torch.full_like(banned, 7), banned))
+    assert sorted(indices[7].tolist()) == [-1, -1, 0, 1]
+    assert (indices[:7] >= 0).all()
