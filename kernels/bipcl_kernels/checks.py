@@ -9,9 +9,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 
 
-def check_tensor(
-    name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None
-) -> None:
+def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
     """`value` is a dense tensor of one of `dtypes`, on `device` if that is given."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         kind = value.layout if isinstance(value, Tensor) else type(value).__name__

@@ -14,11 +14,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware. Elsewhere it is emulated, and slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return (
-        device.type == "cpu"
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx512_bf16_supported()
-    )
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def sum_dtype(x: Tensor) -> torch.dtype:
@@ -28,16 +24,6 @@ def sum_dtype(x: Tensor) -> torch.dtype:
 def product_dtype(x: Tensor) -> torch.dtype:
     """bfloat16 stays where it is fast. float16 widens: softmax weights of long rows underflow in it."""
     return x.dtype if x.dtype == torch.bfloat16 and has_fast_bfloat16(x.device) else sum_dtype(x)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` may be wider than the factors."""
-    if total.dtype != left.dtype:
-        total += (left @ right).to(total.dtype)
-    elif total.ndim == 2:
-        total.addmm_(left, right)
-    else:
-        total.baddbmm_(left, right)
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:

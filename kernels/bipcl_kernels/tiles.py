@@ -19,9 +19,7 @@ def block_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_tile(
-    base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor
-) -> tl.tensor:
+def load_tile(base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tensor:
     """base[rows, cols] of a row-major matrix that is `width` wide; zero outside it."""
     mask = row_mask[:, None] & (cols < width)[None, :]
     return tl.load(base + rows.to(tl.int64)[:, None] * width + cols[None, :], mask, other=0.0)
@@ -91,8 +89,9 @@ def split_loop(length: int, step: int, programs: int, device: torch.device) -> t
     return ceil_div(steps, span), span * step
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Runs `kernel` on the device of its first argument, whichever device is current."""
     if all(grid):
+        first = arguments[0]
         with torch.cuda.device(first.device.index if first.is_cuda else -1):
-            kernel[grid](first, *arguments, **options)
+            kernel[grid](*arguments, **options)

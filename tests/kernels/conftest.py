@@ -5,8 +5,14 @@ from tests.support.ops import TARGETS
 
 
 @pytest.fixture(params=TARGETS)
-def target(request, monkeypatch):
-    """Where an op runs. Fresh memory is filled with NaN, so that an element left unwritten shows."""
+def target(request, poisoned_memory):
+    """Where an op runs."""
+    return request.param
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Fresh memory is filled with NaN, so that an element left unwritten shows."""
 
     def poisoned(allocate):
         def allocate_nan(*args, **kwargs):
@@ -17,4 +23,3 @@ def target(request, monkeypatch):
 
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
-    return request.param

@@ -45,9 +45,7 @@ def compile_for(architecture):
     )
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.ahead_of_time", architecture, *cases]
-    return [
-        json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()
-    ]
+    return [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
 
 
 @pytest.mark.parametrize("architecture", SHARED_BYTES)

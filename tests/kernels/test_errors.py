@@ -19,11 +19,7 @@ IDS = torch.arange(4)
     [
         (lambda: bk.intent_fusion(X, P.T, W), ValueError, r"prototypes must have shape \[8, K\]"),
         (lambda: bk.intent_fusion(X, P, W.T), ValueError, r"gate_weight must have shape \[16, 8\]"),
-        (
-            lambda: bk.intent_fusion(X.half(), P, W),
-            TypeError,
-            "x is torch.float16, prototypes is torch.float32",
-        ),
+        (lambda: bk.intent_fusion(X.half(), P, W), TypeError, "x is torch.float16, prototypes is torch.float32"),
         (lambda: bk.intent_fusion(X.long(), P, W), TypeError, "x must have dtype"),
         (lambda: bk.intent_fusion(X.numpy(), P, W), TypeError, "x must be a dense torch.Tensor"),
         (lambda: bk.intent_fusion(X, P.to("meta"), W), ValueError, "prototypes is on device meta"),
@@ -47,11 +43,7 @@ IDS = torch.arange(4)
         (lambda: bk.propagate(GRAPH, X, 1, IDS > 0), TypeError, "rows must have dtype"),
         (lambda: bk.propagate(GRAPH, X, backend="cusparse"), RuntimeError, "needs CUDA tensors"),
         (lambda: bk.CsrGraph.from_scipy(X.numpy()), TypeError, "scipy.sparse"),
-        (
-            lambda: bk.CsrGraph.from_scipy(scipy.sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))),
-            IndexError,
-            "columns",
-        ),
+        (lambda: bk.CsrGraph.from_scipy(scipy.sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))), IndexError, "columns"),
         (lambda: bk.CsrGraph.from_torch(torch.eye(2, requires_grad=True)), ValueError, "constant"),
         (lambda: bk.perturb(X, -1), ValueError, "epsilon"),
         (lambda: bk.perturb(X, backend="triton"), ValueError, "backend must be one of"),

@@ -73,9 +73,7 @@ def test_backward_twice_overwrites_nothing(target, case):
     incoming = torch.randn_like(output)
     watched = [*leaves, output, incoming]
     before = [tensor.detach().clone() for tensor in watched]
-    first = [
-        gradient.clone() for gradient in torch.autograd.grad(output, leaves, incoming, retain_graph=True)
-    ]
+    first = [gradient.clone() for gradient in torch.autograd.grad(output, leaves, incoming, retain_graph=True)]
     torch.testing.assert_close(list(torch.autograd.grad(output, leaves, incoming)), first)
     assert all(map(torch.equal, watched, before))
 

@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 import bipcl_kernels as bk
 from bipcl_kernels.contrast import fallback
 from bipcl_kernels.info_nce import reference
-from tests.support.ops import DTYPES, assert_matches, moved, relative_error, results
+from tests.support.ops import DTYPES, TARGETS, Target, assert_matches, moved, relative_error, results
+
+
+@pytest.fixture(params=[*TARGETS, pytest.param("strips", id="cpu-torch-in-strips")])
+def target(request, monkeypatch, poisoned_memory):
+    """Also the route that the fallback takes for large inputs."""
+    if request.param != "strips":
+        return request.param
+    monkeypatch.setattr(fallback, "SMALL_ELEMENTS", 0)
+    return Target("cpu", "torch")
 
 
 def make_views(*shape):
@@ -34,8 +43,8 @@ def test_matches_formula(target, dtype, shape):
 
 
 def test_several_spans_and_strips(target, monkeypatch):
-    monkeypatch.setattr(fallback, "STRIP_ELEMENTS", 1)
-    monkeypatch.setattr(fallback, "MIN_STRIP_ROWS", 50)
+    monkeypatch.setattr(fallback, "TILE_ELEMENTS", 1500)
+    monkeypatch.setattr(fallback, "STRIP_QUERIES", 50)
     check(target, make_views(256, 16), valid=torch.rand(256) < 0.8)
     check(target, make_views(2, 70, 16), temperature=0.02)
 
@@ -60,9 +69,7 @@ def test_invalid_rows_may_hold_anything(target):
 @pytest.mark.parametrize("shape", [(0, 16), (2, 0, 16), (0, 4, 16), (5, 16)])
 def test_no_valid_row_gives_zero(target, shape):
     op = partial(
-        bk.info_nce,
-        valid=torch.zeros(shape[:-1], dtype=torch.bool, device=target.device),
-        backend=target.backend,
+        bk.info_nce, valid=torch.zeros(shape[:-1], dtype=torch.bool, device=target.device), backend=target.backend
     )
     loss, *gradients = results(op, make_views(*shape), torch.float32, target.device)
     assert loss.shape == shape[:-2]
@@ -109,7 +116,5 @@ def test_fallback_on_any_shape(groups, rows, dim, temperature):
     torch.manual_seed(rows)
     inputs = [torch.randn(groups, rows, dim), torch.randn(groups, rows, dim)]
     assert_matches(
-        partial(bk.info_nce, temperature=temperature),
-        partial(reference.info_nce, temperature=temperature),
-        inputs,
+        partial(bk.info_nce, temperature=temperature), partial(reference.info_nce, temperature=temperature), inputs
     )

@@ -11,11 +11,7 @@ from tests.support.ops import DTYPES, assert_matches
 
 
 def make_inputs(leading, dim, intents):
-    return (
-        torch.randn(*leading, dim),
-        torch.randn(dim, intents) * 2 / dim**0.5,
-        torch.randn(2 * dim, dim) / dim**0.5,
-    )
+    return (torch.randn(*leading, dim), torch.randn(dim, intents) * 2 / dim**0.5, torch.randn(2 * dim, dim) / dim**0.5)
 
 
 def check(target, inputs, dtype=torch.float32):
@@ -55,9 +51,7 @@ def test_padded_lanes_get_no_weight_when_all_logits_are_very_negative(target):
     op = partial(bk.intent_fusion, backend=target.backend)
     # The gradients of so large a column cancel to rounding noise in any fp32 form, so it is held constant.
     assert_matches(
-        lambda rest: op(
-            torch.cat([x[:, :1].to(rest), rest], 1), prototypes.to(rest), gate_weight.to(rest) / 50
-        ),
+        lambda rest: op(torch.cat([x[:, :1].to(rest), rest], 1), prototypes.to(rest), gate_weight.to(rest) / 50),
         lambda rest: reference.intent_fusion(
             torch.cat([x[:, :1].to(rest), rest], 1), prototypes.to(rest), gate_weight.to(rest) / 50
         ),

@@ -1,4 +1,4 @@
-"""Tensors of more than 2³¹ elements. Only their last rows are written and checked; on the CPU the rest stays virtual."""
+"""Tensors of more than 2³¹ elements. Only their last rows are touched; on the CPU the rest stays virtual."""
 
 import contextlib
 
@@ -65,7 +65,5 @@ def test_info_nce(device):
 def test_propagate(where):
     tail = torch.randn(TAIL, DIM).half()
     matrix = torch.sparse_coo_tensor([[0], [ROWS - 1]], [2.0], (1, ROWS), check_invariants=True)
-    result = bk.propagate(
-        bk.CsrGraph.from_torch(matrix).to(where), ending_in(tail, where), 1, backend="triton"
-    )
+    result = bk.propagate(bk.CsrGraph.from_torch(matrix).to(where), ending_in(tail, where), 1, backend="triton")
     assert torch.equal(result[0].cpu(), 2 * tail[-1])

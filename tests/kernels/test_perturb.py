@@ -10,10 +10,7 @@ from tests.support.ops import DTYPES, assert_matches
 @pytest.mark.parametrize("shape", [(30, 48), (2, 3, 5), (0, 8)])
 def test_matches_formula(dtype, shape):
     noise = torch.randn(2, *shape)
-    op, formula = (
-        (lambda x: bk.perturb(x, 0.1, noise=noise)),
-        (lambda x: reference.perturb(x, 0.1, noise.to(x))),
-    )
+    op, formula = ((lambda x: bk.perturb(x, 0.1, noise=noise)), (lambda x: reference.perturb(x, 0.1, noise.to(x))))
     assert_matches(op, formula, [torch.randn(shape)], dtype)
 
 

@@ -39,9 +39,7 @@ ROWS = {"all": None, "none": [], "one": [1], "empty": [0, 5], "repeated": [0, 1,
 @pytest.mark.parametrize("rows", ROWS.values(), ids=ROWS)
 @pytest.mark.parametrize(("shape", "dim", "n_hops"), [((40, 40), 48, 2), ((40, 300), 1, 1)])
 def test_matches_dense(target, dtype, rows, shape, dim, n_hops):
-    check(
-        target, make_matrix(*shape), dim, n_hops, None if rows is None else torch.tensor(rows).long(), dtype
-    )
+    check(target, make_matrix(*shape), dim, n_hops, None if rows is None else torch.tensor(rows).long(), dtype)
 
 
 @pytest.mark.gpu
@@ -82,9 +80,7 @@ def test_backward_memory_is_linear_in_entries():
     class RecordSizes(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
-            sizes.extend(
-                t.numel() for t in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(t)
-            )
+            sizes.extend(t.numel() for t in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(t))
             return result
 
     with RecordSizes():
@@ -93,9 +89,7 @@ def test_backward_memory_is_linear_in_entries():
 
 
 def test_from_scipy_sums_repeats_and_leaves_its_input_alone():
-    matrix = scipy.sparse.csr_array(
-        (np.array([1, 2, 4]), np.array([1, 0, 1]), np.array([0, 3, 3])), shape=(2, 2)
-    )
+    matrix = scipy.sparse.csr_array((np.array([1, 2, 4]), np.array([1, 0, 1]), np.array([0, 3, 3])), shape=(2, 2))
     graph = bk.CsrGraph.from_scipy(matrix)
     assert graph.to_torch().to_dense().tolist() == [[2, 5], [0, 0]]
     assert graph.columns.dtype == graph.offsets.dtype == torch.int32

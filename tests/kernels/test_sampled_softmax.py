@@ -15,9 +15,7 @@ def check(target, inputs, positive_ids=None, negative_ids=None, dtype=torch.floa
         ids = {"positive_ids": moved(positive_ids, q), "negative_ids": moved(negative_ids, q)}
         return bk.sampled_softmax(q, p, n, 2.0, **ids, backend=target.backend)
 
-    formula = partial(
-        reference.sampled_softmax, temperature=2.0, positive_ids=positive_ids, negative_ids=negative_ids
-    )
+    formula = partial(reference.sampled_softmax, temperature=2.0, positive_ids=positive_ids, negative_ids=negative_ids)
     assert_matches(op, formula, inputs, dtype, target.device)
 
 
@@ -26,15 +24,13 @@ def check(target, inputs, positive_ids=None, negative_ids=None, dtype=torch.floa
 @pytest.mark.parametrize(("rows", "negatives"), [(70, (257,)), (1, (1,)), (5, (0,)), (6, (6, 10))])
 def test_matches_formula(target, dtype, with_ids, rows, negatives):
     ids = (torch.randint(9, (rows,)), torch.randint(9, negatives)) if with_ids else ()
-    check(
-        target, [torch.randn(rows, 48), torch.randn(rows, 48), torch.randn(*negatives, 48)], *ids, dtype=dtype
-    )
+    check(target, [torch.randn(rows, 48), torch.randn(rows, 48), torch.randn(*negatives, 48)], *ids, dtype=dtype)
 
 
 @pytest.mark.parametrize("negatives", [(600,), (9, 20)])
 def test_several_spans_and_strips(target, monkeypatch, negatives):
-    monkeypatch.setattr(fallback, "STRIP_ELEMENTS", 50)
-    monkeypatch.setattr(fallback, "MIN_STRIP_ROWS", 4)
+    monkeypatch.setattr(fallback, "TILE_ELEMENTS", 400)
+    monkeypatch.setattr(fallback, "STRIP_QUERIES", 4)
     inputs = [torch.randn(9, 16), torch.randn(9, 16), torch.randn(*negatives, 16)]
     check(target, inputs, torch.randint(5, (9,)), torch.randint(5, negatives))
 
@@ -51,9 +47,7 @@ def test_every_negative_is_a_hit(target):
 def test_whole_catalogue_is_the_full_softmax(target):
     ids = torch.randint(150, (20,))
     assert_matches(
-        lambda q, items: bk.sampled_softmax(
-            q, items[ids], items, positive_ids=moved(ids, q), backend=target.backend
-        ),
+        lambda q, items: bk.sampled_softmax(q, items[ids], items, positive_ids=moved(ids, q), backend=target.backend),
         lambda q, items: F.cross_entropy(q @ items.T, ids),
         [torch.randn(20, 16), torch.randn(150, 16)],
         device=target.device,

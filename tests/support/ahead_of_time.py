@@ -53,9 +53,7 @@ def compile_launch(target, kernel, arguments, options):
     backend = make_backend(target)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
     parsed, signature, constants, attributes = kernel._pack_args(backend, options, *bound)
-    return triton.compile(
-        ASTSource(kernel, signature, constants, attributes), target=target, options=parsed.__dict__
-    )
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=parsed.__dict__)
 
 
 def describe(compiled):
@@ -64,9 +62,7 @@ def describe(compiled):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
             file.flush()
-            usage = subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-            )
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
         instructions = [name for name in ("wgmma", "tcgen05", "mma.sync") if name in compiled.asm["ptx"]]
         figures |= {"registers": int(registers), "spilled": int(spilled), "tensor_cores": instructions}
@@ -74,11 +70,7 @@ def describe(compiled):
 
 
 def main(architecture, *cases):
-    target = (
-        GPUTarget("cuda", int(architecture), 32)
-        if architecture.isdigit()
-        else GPUTarget("hip", architecture, 64)
-    )
+    target = GPUTarget("cuda", int(architecture), 32) if architecture.isdigit() else GPUTarget("hip", architecture, 64)
     for case in cases:
         precision, dim, rows = [*case.split(":"), "256"][:3]
         torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"

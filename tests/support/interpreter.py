@@ -16,11 +16,7 @@ extents = []
 def _wrap(owner, name):
     def replace(wrapper):
         original = getattr(owner, name)
-        setattr(
-            owner,
-            name,
-            lambda self, *args, **kwargs: wrapper(functools.partial(original, self), *args, **kwargs),
-        )
+        setattr(owner, name, lambda self, *args, **kwargs: wrapper(functools.partial(original, self), *args, **kwargs))
 
     return replace
 
@@ -47,9 +43,7 @@ def install():
         extents.clear()
         for tensor in args:
             if isinstance(tensor, torch.Tensor) and tensor.numel():
-                last = sum(
-                    (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-                )
+                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
                 extents.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()))
         with np.errstate(all="ignore"):
             return original(*args, **kwargs)

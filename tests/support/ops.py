@@ -55,9 +55,7 @@ def assert_matches(op, formula, inputs, dtype=torch.float32, device="cpu"):
         limits = [2 * error + torch.finfo(dtype).eps for error in own_errors]
     for index, (actual, expected) in enumerate(zip(results(op, inputs, dtype, device), exact, strict=True)):
         error = relative_error(actual, expected)
-        assert error <= limits[index], (
-            f"result {index} is off by {error:.2e}; the limit is {limits[index]:.2e}"
-        )
+        assert error <= limits[index], f"result {index} is off by {error:.2e}; the limit is {limits[index]:.2e}"
 
 
 def moved(tensor, like):

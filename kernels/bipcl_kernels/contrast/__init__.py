@@ -38,9 +38,7 @@ def contrast(queries: Tensor, keys: Tensor, problem: Problem, reduction: str, ba
     if reduction == "sum":
         return losses.sum(1)
     rows = losses.shape[1]
-    return losses.sum(1) / (
-        max(rows, 1) if problem.valid is None else problem.valid[:, :rows].sum(1).clamp(min=1)
-    )
+    return losses.sum(1) / (max(rows, 1) if problem.valid is None else problem.valid[:, :rows].sum(1).clamp(min=1))
 
 
 class _Contrast(torch.autograd.Function):

@@ -1,8 +1,8 @@
-"""The contrast in PyTorch, a strip of query rows at a time.
+"""The contrast in PyTorch: a strip of queries at a time, against a cache-sized tile of keys at a time.
 
-A strip holds whole rows of logits, so its softmax is final and the gradients can be taken while it is still
-in cache. Forward does that for equal row weights, as a mean or a sum gives: three products in all, none
-recomputed. Backward then only scales, or scans again if the weights turn out to differ.
+A strip's tiles are kept until its softmax is final, so the gradients need no recomputed logits. Forward takes
+them for equal row weights, as a mean or a sum gives: three products in all. Backward then only scales, or scans
+again if the weights turn out to differ. Tiles are [groups, keys, queries], the layout that multiplies fastest.
 """
 
 import math
@@ -12,132 +12,179 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..precision import add_product, product_dtype, sum_dtype
+from ..precision import product_dtype, sum_dtype
+from ..products import add_product, product
 from .problem import SMALLEST_NORM, Problem
 
-STRIP_ELEMENTS = 1 << 20
-MIN_STRIP_ROWS = 128  # Thinner strips spend their time on reading keys.
-MAX_STRIP_ELEMENTS = 1 << 24
-SAFE_EXPONENT = 40  # Base-2 logits within ±this need no shift by the row's maximum.
+SMALL_ELEMENTS = 1 << 18
+TILE_ELEMENTS = 1 << 20
+STRIP_QUERIES = 256
+MAX_STRIP_ELEMENTS = 1 << 25
+SAFE_EXPONENT = 40  # Base-2 logits within ±this need no shift by their maximum.
 
 
 def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor | None, ...]:
     """Returns the losses, then what `backward` takes."""
-    losses, grad_queries, grad_keys = _scan(queries, keys, problem, 1.0 if training else None)
+    losses, grad_queries, grad_keys = _scan(queries, keys, problem, training)
     return losses, queries, keys, grad_queries, grad_keys
 
 
 def backward(
-    grad_losses: Tensor,
-    problem: Problem,
-    queries: Tensor,
-    keys: Tensor,
-    grad_queries: Tensor,
-    grad_keys: Tensor,
+    grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, grad_queries: Tensor, grad_keys: Tensor
 ) -> tuple[Tensor | None, ...]:
     if grad_losses.shape[1] == 0:
         return grad_queries, grad_keys
     if grad_losses.stride(1) == 0 or grad_losses.shape[1] == 1:
         weight = grad_losses[:, :1, None]
         return grad_queries * weight, grad_keys * weight
-    return _scan(queries, keys, problem, grad_losses[:, :, None])[1:]
+    return _scan(queries, keys, problem, True, grad_losses)[1:]
 
 
 def _scan(
-    queries: Tensor, keys: Tensor, problem: Problem, weights: Tensor | float | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The losses and, given `weights`, the gradients of Σ weights · losses."""
-    work, wide = product_dtype(queries), sum_dtype(queries)
-    n_groups, n_queries, _ = queries.shape
-    queries, keys = queries.to(wide), keys.to(wide)
+    queries: Tensor, keys: Tensor, problem: Problem, training: bool, weights: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
+    """The losses and, if `training`, the gradients of their sum under `weights`."""
+    work, wide, n_queries = product_dtype(queries), sum_dtype(queries), queries.shape[1]
     if problem.normalize:
-        queries, query_scale = _unit_rows(queries, problem.valid)
-        keys, key_scale = _unit_rows(keys, problem.valid)
-    scale = math.log2(math.e) / problem.temperature
-    positives, negatives = keys[:, :n_queries], keys[:, problem.first_negative :].to(work)
-    scaled_queries = queries * scale
-    own = (scaled_queries * positives).sum(2, keepdim=True)
-    needs_shift = not (problem.normalize and scale <= SAFE_EXPONENT)
-    if negatives.shape[1] == 0:
-        own, needs_shift = torch.zeros_like(own), False
-
-    # `own` is the positive's logit less the shift; `rest` is the negatives' mass after the same shift.
-    rest = torch.empty_like(own)
-    if weights is not None:
-        weights = own.new_full((), 1 / problem.temperature) * weights
-        weights = (
-            weights.expand_as(own) if problem.valid is None else weights * problem.valid[:, :n_queries, None]
-        )
-        pull, grad_keys = torch.empty_like(queries), torch.zeros_like(keys)
-    for groups, rows, buffer in _strips(n_groups, n_queries, negatives):
-        strip = torch.bmm(scaled_queries[groups, rows].to(work), negatives[groups].mT, out=buffer)
-        _mask(strip, groups, rows, problem)
-        own_rows = own[groups, rows]
-        if needs_shift:
-            shift = torch.maximum(strip.amax(2, keepdim=True), own_rows.to(work))
-            strip -= shift
-            own_rows -= shift
-        rest[groups, rows] = strip.exp2_().sum(2, keepdim=True)
-        if weights is not None:
-            share = weights[groups, rows] / (rest[groups, rows] + own_rows.exp2())
-            pull[groups, rows] = torch.bmm(strip, negatives[groups])
-            shared_queries = (queries[groups, rows] * share).to(work)
-            add_product(grad_keys[groups, problem.first_negative :], strip.mT, shared_queries)
-
-    losses = F.softplus(rest.log().sub_(own, alpha=math.log(2))).squeeze(2)
-    if problem.valid is not None:
-        losses *= problem.valid[:, :n_queries]
-    if weights is None:
-        return losses, None, None
-    share = weights / (rest + own.exp2())
-    grad_queries = pull.addcmul_(rest, positives, value=-1).mul_(share)
-    grad_keys[:, :n_queries].addcmul_(rest * share, queries, value=-1)
-    if problem.normalize:
-        _through_unit_rows(grad_queries, queries, query_scale)
-        _through_unit_rows(grad_keys, keys, key_scale)
-    return losses, grad_queries, grad_keys
-
-
-def _strips(n_groups: int, n_queries: int, negatives: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each strip's groups, its rows, and room for its logits. Small groups share a strip."""
-    width = negatives.shape[1]
-    height = max(STRIP_ELEMENTS // max(width, 1), min(MIN_STRIP_ROWS, MAX_STRIP_ELEMENTS // max(width, 1)), 1)
-    row_step = max(1, min(height, n_queries))
-    group_step = max(1, min(STRIP_ELEMENTS // max(row_step * width, 1), n_groups))
-    room = negatives.new_empty(group_step * row_step * width)
-    for group in range(0, n_groups, group_step):
-        for row in range(0, n_queries, row_step):
-            shape = (min(group_step, n_groups - group), min(row_step, n_queries - row), width)
-            yield (
-                slice(group, group + shape[0]),
-                slice(row, row + shape[1]),
-                room[: math.prod(shape)].view(shape),
-            )
-
-
-def _mask(strip: Tensor, groups: slice, rows: slice, problem: Problem) -> None:
-    """Sets the logits of keys that are no negatives to -inf. They are few, so they are found and written singly."""
-    if problem.ids is None:
-        strip.diagonal(rows.start - problem.first_negative, 1, 2).fill_(-math.inf)
-    else:
-        own_ids, key_ids = problem.ids[groups, rows], problem.ids[groups, problem.first_negative :]
-        group, column = torch.isin(key_ids, own_ids).nonzero(as_tuple=True)
-        hit, row = (own_ids[group] == key_ids[group, column, None]).nonzero(as_tuple=True)
-        strip[group[hit], row, column[hit]] = -math.inf
-    if problem.valid is not None:
-        group, column = (~problem.valid[groups, problem.first_negative :]).nonzero(as_tuple=True)
-        strip[group, :, column] = -math.inf
-
-
-def _unit_rows(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The rows at unit length, and the factor that took them there. Invalid rows become zero."""
+        units, factor = _unit_rows(queries, keys, problem.valid, wide)
+        queries, keys = units.split_with_sizes([n_queries, keys.shape[1]], dim=1)
+    valid = None if problem.valid is None else problem.valid[:, :n_queries]
     if valid is not None:
-        x = x.clone().index_put_((~valid[:, : x.shape[1]],), x.new_zeros(()))
-    norm = torch.linalg.vector_norm(x, dim=2, keepdim=True)
-    factor = torch.threshold_(norm, SMALLEST_NORM, math.inf).reciprocal_()
-    return x * factor, factor
+        weights = valid if weights is None else weights * valid
+
+    in_batch = problem.ids is None and problem.first_negative == 0
+    solve = _at_once if in_batch and 0 < len(keys) * n_queries * keys.shape[1] <= SMALL_ELEMENTS else _by_strips
+    losses, gradients = solve(queries, keys, problem, training, weights, work)
+    if gradients and problem.normalize:
+        joined = torch.cat(gradients, dim=1).to(wide)
+        joined.addcmul_(units, torch.linalg.vecdot(joined, units)[:, :, None], value=-1).mul_(factor)
+        gradients = joined.split_with_sizes([n_queries, keys.shape[1]], dim=1)
+    return (losses if valid is None else losses.mul_(valid)), *(gradients or (None, None))
 
 
-def _through_unit_rows(gradient: Tensor, units: Tensor, factor: Tensor) -> None:
-    """Turns the gradient of the unit rows into that of the rows, in place."""
-    gradient.addcmul_(units, (gradient * units).sum(2, keepdim=True), value=-1).mul_(factor)
+def _at_once(
+    queries: Tensor, keys: Tensor, problem: Problem, training: bool, weights: Tensor | None, work: torch.dtype
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """For in-batch problems so small that the number of calls decides the time."""
+    wide, queries, keys = sum_dtype(queries), queries.to(work), keys.to(work)
+    logits = torch.bmm(queries, keys.mT).div_(problem.temperature)
+    if problem.valid is not None:
+        logits += torch.where(problem.valid, 0, -1e30).to(work)[:, None]
+    logits = torch.log_softmax(logits, 2, out=logits)
+    own = logits.diagonal(0, 1, 2)
+    losses = own.neg().to(wide)
+    if not training:
+        return losses, ()
+    logits.mul_(math.log2(math.e)).exp2_()
+    own -= 1
+    logits *= 1 / problem.temperature if weights is None else (weights / problem.temperature).to(work)[:, :, None]
+    return losses, (torch.bmm(logits, keys), torch.bmm(logits.mT, queries))
+
+
+def _by_strips(
+    queries: Tensor, keys: Tensor, problem: Problem, training: bool, weights: Tensor | None, work: torch.dtype
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    wide, n_queries = sum_dtype(queries), queries.shape[1]
+    queries, positives = queries.to(wide), keys[:, :n_queries].to(wide)
+    losses = queries.new_empty(queries.shape[:2])
+    gradients = (torch.empty_like(queries), torch.zeros_like(keys, dtype=wide)) if training else ()
+    strip = _Strip(keys[:, problem.first_negative :].to(work), problem, training)
+    for groups, rows in strip.cuts(n_queries):
+        own_queries, own_keys = queries[groups, rows], positives[groups, rows]
+        own, rest, pull = strip.softmax(own_queries, own_keys, groups, rows)
+        losses[groups, rows] = F.softplus(rest.log().sub_(own, alpha=math.log(2)))
+        if gradients and pull is not None:
+            grad_queries, grad_keys = gradients
+            share = own.exp2_().add_(rest).mul_(problem.temperature).reciprocal_()
+            share = (share if weights is None else share.mul_(weights[groups, rows]))[:, :, None]
+            rest, shared_queries = rest[:, :, None], own_queries * share
+            torch.addcmul(pull, rest, own_keys, value=-1, out=grad_queries[groups, rows]).mul_(share)
+            strip.push(shared_queries, grad_keys[groups, problem.first_negative :])
+            grad_keys[groups, rows].addcmul_(rest, shared_queries, value=-1)
+    return losses, gradients
+
+
+class _Strip:
+    """Holds the exponentiated logits of the current strip."""
+
+    def __init__(self, negatives: Tensor, problem: Problem, training: bool) -> None:
+        self.negatives, self.problem, self.training = negatives, problem, training
+        self.scale = math.log2(math.e) / problem.temperature
+        self.needs_shift = not (problem.normalize and self.scale <= SAFE_EXPONENT)
+        # By first key. A tile is freed only when its successor exists, which keeps the heap from shrinking.
+        self.tiles: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def cuts(self, n_queries: int) -> Iterator[tuple[slice, slice]]:
+        """Each strip's groups and queries. Small groups share a strip."""
+        n_groups, width = len(self.negatives), max(self.negatives.shape[1], 1)
+        height = max(1, min(n_queries, max(STRIP_QUERIES, TILE_ELEMENTS // width), MAX_STRIP_ELEMENTS // width))
+        depth = max(1, TILE_ELEMENTS // (height * width))
+        self.tile_keys = max(1, TILE_ELEMENTS // height)
+        for group in range(0, n_groups, depth):
+            for row in range(0, n_queries, height):
+                yield slice(group, group + depth), slice(row, min(row + height, n_queries))
+
+    def softmax(
+        self, queries: Tensor, positives: Tensor, groups: slice, rows: slice
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """After a common shift: the positive's base-2 logit, the negatives' mass Σ e, and their pull Σ e · key."""
+        negatives, scaled = self.negatives[groups], queries * self.scale
+        own = (scaled * positives).sum(2)
+        if negatives.shape[1] == 0:
+            return torch.zeros_like(own), torch.zeros_like(own), torch.zeros_like(queries)
+        scaled, rest, pull = scaled.to(negatives.dtype).mT, torch.zeros_like(own), None
+        shift = own.to(negatives.dtype)[:, None] if self.needs_shift else None
+        for start in range(0, negatives.shape[1], self.tile_keys):
+            keys = negatives[:, start : start + self.tile_keys]
+            tile = product(keys, scaled)
+            _mask(tile, groups, rows, self.problem.first_negative + start, self.problem)
+            if shift is not None:
+                previous, shift = shift, torch.maximum(shift, tile.amax(1, keepdim=True))
+                tile -= shift
+                if start:
+                    decay = _ratio(previous, shift, own.dtype)
+                    rest, pull = rest * decay[:, 0], None if pull is None else pull * decay
+            rest += tile.exp2_().sum(1)
+            if self.training:
+                pull = add_product(pull, keys.mT, tile, own.dtype)
+                self.tiles[start] = tile, shift
+        self.shift = shift
+        return own if shift is None else own - shift[:, 0], rest, None if pull is None else pull.mT.to(own.dtype)
+
+    def push(self, queries: Tensor, grad_negatives: Tensor) -> None:
+        """Adds Σ e · query to each negative's gradient."""
+        narrow = queries.to(self.negatives.dtype)
+        for start, (tile, shift) in self.tiles.items():
+            factors = narrow
+            if shift is not None and self.shift is not None and shift is not self.shift:
+                factors = (queries * _ratio(shift, self.shift, queries.dtype).mT).to(tile.dtype)
+            add_product(grad_negatives[:, start : start + self.tile_keys], tile, factors, queries.dtype)
+
+
+def _ratio(old_shift: Tensor, new_shift: Tensor, dtype: torch.dtype) -> Tensor:
+    return (old_shift.to(dtype) - new_shift).exp2_()
+
+
+def _mask(tile: Tensor, groups: slice, rows: slice, first_key: int, problem: Problem) -> None:
+    """Sets the logits of keys that are no negatives to -inf. They are few, so they are found and written singly."""
+    keys = slice(first_key, first_key + tile.shape[1])
+    if problem.ids is None:
+        tile.diagonal(first_key - rows.start, 1, 2).fill_(-math.inf)
+    else:
+        own_ids, key_ids = problem.ids[groups, rows], problem.ids[groups, keys].contiguous()
+        ordered = own_ids.sort().values
+        nearest = ordered.gather(1, torch.searchsorted(ordered, key_ids).clamp_(max=tile.shape[2] - 1))
+        group, key = (nearest == key_ids).nonzero(as_tuple=True)
+        hit, query = (own_ids[group] == key_ids[group, key, None]).nonzero(as_tuple=True)
+        tile[group[hit], key[hit], query] = -math.inf
+    if problem.valid is not None:
+        tile[(~problem.valid[groups, keys]).nonzero(as_tuple=True)] = -math.inf
+
+
+def _unit_rows(queries: Tensor, keys: Tensor, valid: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The queries, then the keys, at unit length, and the factor that took them there. Invalid rows become zero."""
+    rows = torch.cat([queries, keys], dim=1).to(dtype)
+    if valid is not None:
+        rows[torch.cat([valid[:, : queries.shape[1]], valid], dim=1).logical_not_().nonzero(as_tuple=True)] = 0
+    factor = torch.threshold_(torch.linalg.vector_norm(rows, dim=2, keepdim=True), SMALLEST_NORM, math.inf)
+    return rows.mul_(factor.reciprocal_()), factor

@@ -25,23 +25,11 @@ def _own_block(n_rows: tl.tensor, OWNED: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def _identify(
-    ids_ptr: tl.tensor,
-    valid_ptr: tl.tensor,
-    group_start: tl.tensor,
-    positions: tl.tensor,
-    in_range: tl.tensor,
+    ids_ptr: tl.tensor, valid_ptr: tl.tensor, group_start: tl.tensor, positions: tl.tensor, in_range: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The ids of the keys at `positions`, and whether they are valid."""
-    ids = (
-        positions.to(tl.int32)
-        if ids_ptr is None
-        else tl.load(ids_ptr + group_start + positions, in_range, other=0)
-    )
-    valid = (
-        in_range
-        if valid_ptr is None
-        else tl.load(valid_ptr + group_start + positions, in_range, other=0) != 0
-    )
+    ids = positions.to(tl.int32) if ids_ptr is None else tl.load(ids_ptr + group_start + positions, in_range, other=0)
+    valid = in_range if valid_ptr is None else tl.load(valid_ptr + group_start + positions, in_range, other=0) != 0
     return ids, valid
 
 
@@ -93,9 +81,7 @@ def contrast_normalize(
     group, rows = _own_block(n_keys, OWNED)
     _, valid = _identify(None, valid_ptr, group * n_keys, rows, rows < n_keys)
     query_rows, key_rows = group * n_queries + rows, group * n_keys + rows
-    _store_units(
-        queries_ptr, unit_queries_ptr, query_factor_ptr, query_rows, rows < n_queries, valid, DIM, WIDTH
-    )
+    _store_units(queries_ptr, unit_queries_ptr, query_factor_ptr, query_rows, rows < n_queries, valid, DIM, WIDTH)
     _store_units(keys_ptr, unit_keys_ptr, key_factor_ptr, key_rows, rows < n_keys, valid, DIM, WIDTH)
 
 
@@ -249,9 +235,7 @@ def contrast_backward(
         largest = tl.full([1024], 1e-30, tl.float32)
         for start in range(0, n_queries, 1024):
             at = start + tl.arange(0, 1024).to(tl.int64)
-            largest = tl.maximum(
-                largest, tl.abs(tl.load(weights_ptr + at * weight_row_stride, at < n_queries, 0.0))
-            )
+            largest = tl.maximum(largest, tl.abs(tl.load(weights_ptr + at * weight_row_stride, at < n_queries, 0.0)))
         lift = 16384.0 / tl.max(largest)
 
     push = tl.zeros([OWNED, WIDTH], tl.float32)
@@ -273,9 +257,7 @@ def contrast_backward(
     grad_keys = (push / lift - (own_weights * miss)[:, None] * own_queries) * scale
     grad_keys = _through_units(grad_keys, keys.to(tl.float32), key_factor_ptr, key_rows, is_key)
     store_tile(grad_keys_ptr, key_rows, is_key, features, DIM, grad_keys)
-    grad_queries = (
-        load_tile(direction_ptr, query_rows, is_query, features, DIM) * (own_weights * scale)[:, None]
-    )
+    grad_queries = load_tile(direction_ptr, query_rows, is_query, features, DIM) * (own_weights * scale)[:, None]
     grad_queries = _through_units(grad_queries, own_queries, query_factor_ptr, query_rows, is_query)
     store_tile(grad_queries_ptr, query_rows, is_query, features, DIM, grad_queries)
 
@@ -295,18 +277,7 @@ def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> 
         units = (torch.empty_like(queries), torch.empty_like(keys))
         factors = (floats(n_groups, n_queries), floats(n_groups, n_keys))
         grid = (n_groups * ceil_div(n_keys, rowwise["OWNED"]),)
-        launch(
-            contrast_normalize,
-            grid,
-            queries,
-            keys,
-            problem.valid,
-            *units,
-            *factors,
-            n_queries,
-            n_keys,
-            **rowwise,
-        )
+        launch(contrast_normalize, grid, queries, keys, problem.valid, *units, *factors, n_queries, n_keys, **rowwise)
         queries, keys = units
 
     blocks = n_groups * ceil_div(n_queries, options["OWNED"])
@@ -318,26 +289,9 @@ def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> 
     launch(contrast_scan, (blocks, parts), queries, keys, *arguments, **options)
 
     losses = floats(n_groups, n_queries)
-    kept = (
-        (torch.empty_like(losses), torch.empty_like(losses), floats(*queries.shape))
-        if training
-        else (None,) * 3
-    )
+    kept = (torch.empty_like(losses), torch.empty_like(losses), floats(*queries.shape)) if training else (None,) * 3
     grid = (n_groups * ceil_div(n_queries, rowwise["OWNED"]),)
-    launch(
-        contrast_finish,
-        grid,
-        queries,
-        keys,
-        problem.valid,
-        *spans,
-        losses,
-        *kept,
-        *sizes,
-        parts,
-        scale,
-        **rowwise,
-    )
+    launch(contrast_finish, grid, queries, keys, problem.valid, *spans, losses, *kept, *sizes, parts, scale, **rowwise)
     return losses, queries, keys, *factors, *kept
 
 

@@ -43,9 +43,7 @@ def info_nce(
 class InfoNCELoss(nn.Module):
     """`info_nce` as a layer."""
 
-    def __init__(
-        self, temperature: float = 0.2, *, reduction: str = "mean", backend: str | None = None
-    ) -> None:
+    def __init__(self, temperature: float = 0.2, *, reduction: str = "mean", backend: str | None = None) -> None:
         super().__init__()
         check_temperature(temperature)
         self.temperature, self.reduction, self.backend = temperature, reduction, backend

@@ -38,9 +38,7 @@ def intent_fusion(
 
         implementation = kernel
     rows = x if x.ndim == 2 else x.reshape(-1, dim)
-    h, z = _IntentFusion.apply(
-        rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), implementation
-    )
+    h, z = _IntentFusion.apply(rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), implementation)
     return (h, z) if x.ndim == 2 else (h.view(x.shape), z.view(x.shape))
 
 

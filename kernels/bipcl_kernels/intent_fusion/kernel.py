@@ -16,9 +16,7 @@ from ..tiles import LOG2_E, block_of, ceil_div, launch, load_tile, matmul_option
 @triton.jit
 def _scores(x: tl.tensor, prototypes: tl.tensor, is_intent: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """x P in base-2 units; -inf in the lanes past K."""
-    return tl.where(
-        is_intent[None, :], tl.dot(x, prototypes, input_precision=PRECISION) * LOG2_E, -float("inf")
-    )
+    return tl.where(is_intent[None, :], tl.dot(x, prototypes, input_precision=PRECISION) * LOG2_E, -float("inf"))
 
 
 @triton.jit
@@ -62,9 +60,7 @@ def fusion_forward(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         mass = mass * decay + tl.sum(weights, 1)
-        mix = tl.dot(
-            weights.to(x.dtype), tl.trans(prototypes), mix * decay[:, None], input_precision=PRECISION
-        )
+        mix = tl.dot(weights.to(x.dtype), tl.trans(prototypes), mix * decay[:, None], input_precision=PRECISION)
         peak = new_peak
     z = (mix / mass[:, None]).to(x.dtype)
     store_tile(z_ptr, rows, is_row, features, DIM, z)
@@ -207,20 +203,7 @@ def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> tuple[Tensor,
     h, z, gate = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x)
     lse = x.new_empty(n_rows, dtype=torch.float32)
     grid = (ceil_div(n_rows, options["OWNED"]),)
-    launch(
-        fusion_forward,
-        grid,
-        x,
-        prototypes,
-        gate_weight,
-        h,
-        z,
-        gate,
-        lse,
-        n_rows,
-        prototypes.shape[1],
-        **options,
-    )
+    launch(fusion_forward, grid, x, prototypes, gate_weight, h, z, gate, lse, n_rows, prototypes.shape[1], **options)
     return h, z, gate, lse
 
 
@@ -246,7 +229,7 @@ def backward(
     blocks = ceil_div(n_intents, owned) + 2 * ceil_div(dim, owned)
     parts, span = split_loop(n_rows, options["STREAMED"], blocks, x.device)
     partial = lse.new_empty(parts, dim * (n_intents + 2 * dim))
-    arguments = (x, prototypes, z, lse, *flows, partial, n_rows, n_intents, span)
-    launch(fusion_backward_weights, (blocks, parts), *arguments, **options)
+    sizes = (n_rows, n_intents, span)
+    launch(fusion_backward_weights, (blocks, parts), x, prototypes, z, lse, *flows, partial, *sizes, **options)
     grad_prototypes, grad_weight = partial.sum(0).to(x.dtype).split([dim * n_intents, 2 * dim * dim])
     return grad_x, grad_prototypes.view_as(prototypes), grad_weight.view_as(gate_weight)

@@ -54,11 +54,7 @@ def propagate(
     full = choose_backend(backend, x, cusparse=_cusparse_obstacle, triton=_triton_obstacle)
     if hops == 0:
         return x if rows is None else x.index_select(0, rows)
-    last = (
-        full
-        if rows is None
-        else choose_backend(backend, x, triton=_triton_obstacle, cusparse=_cusparse_obstacle)
-    )
+    last = full if rows is None else choose_backend(backend, x, triton=_triton_obstacle, cusparse=_cusparse_obstacle)
     plan = [plan_hop(graph, None, full)] * (hops - 1) + [plan_hop(graph, rows, last)]
     return _Propagate.apply(x, rows, plan)
 

@@ -10,10 +10,5 @@ def hop(graph: CsrGraph, x: Tensor) -> Tensor:
     """A x."""
     weights = graph.values_as(x.dtype)
     return F.embedding_bag(
-        graph.columns,
-        x.detach(),
-        graph.offsets,
-        mode="sum",
-        per_sample_weights=weights,
-        include_last_offset=True,
+        graph.columns, x.detach(), graph.offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
     )

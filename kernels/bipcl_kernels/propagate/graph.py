@@ -28,14 +28,13 @@ class CsrGraph:
     def from_scipy(cls, matrix: Any) -> "CsrGraph":
         """From any two-dimensional scipy.sparse matrix or array. Repeated entries are summed."""
         if not hasattr(matrix, "tocsr") or matrix.ndim != 2:
-            raise TypeError(
-                f"matrix must be a two-dimensional scipy.sparse matrix, got {type(matrix).__name__}"
-            )
+            raise TypeError(f"matrix must be a two-dimensional scipy.sparse matrix, got {type(matrix).__name__}")
         csr = matrix.tocsr()
         if not csr.has_canonical_format:
             csr = csr.copy()
             csr.sum_duplicates()
-        return cls._copied(*map(torch.from_numpy, (csr.indptr, csr.indices, csr.data)), csr.shape)
+        offsets, columns, values = map(torch.from_numpy, (csr.indptr, csr.indices, csr.data))
+        return cls._copied(offsets, columns, values, csr.shape)
 
     @classmethod
     def from_torch(cls, matrix: Tensor) -> "CsrGraph":
@@ -82,7 +81,8 @@ class CsrGraph:
         order = self.columns.argsort(stable=True)
         counts = torch.bincount(self.columns, minlength=self.shape[1])
         rows = torch.repeat_interleave(self.degrees, output_size=self.nnz)
-        return CsrGraph(_offsets_of(counts), rows[order], self.values[order], self.shape[::-1])
+        entries = (rows.index_select(0, order), self.values.index_select(0, order))
+        return CsrGraph(_offsets_of(counts), *entries, self.shape[::-1])
 
     def take_rows(self, rows: Tensor) -> "CsrGraph":
         """The matrix of the given rows, in their order."""
@@ -112,9 +112,7 @@ class CsrGraph:
         """A sparse CSR tensor that shares this graph's arrays."""
         values = self.values_as(dtype or self.values.dtype)
         with _quiet_sparse():
-            return torch.sparse_csr_tensor(
-                self.offsets, self.columns, values, self.shape, check_invariants=False
-            )
+            return torch.sparse_csr_tensor(self.offsets, self.columns, values, self.shape, check_invariants=False)
 
     def __repr__(self) -> str:
         return f"CsrGraph(shape={self.shape}, nnz={self.nnz}, device={self.device})"

@@ -23,9 +23,7 @@ def plan_hop(graph: CsrGraph, rows: Tensor | None, backend: str) -> Hop:
         from . import kernel
 
         chosen = torch.arange(graph.shape[0], device=graph.device) if rows is None else rows.contiguous()
-        return Hop(
-            lambda x: kernel.hop(graph, x, chosen, False), lambda y: kernel.hop(graph, y, chosen, True)
-        )
+        return Hop(lambda x: kernel.hop(graph, x, chosen, False), lambda y: kernel.hop(graph, y, chosen, True))
 
     multiply = cusparse.hop if backend == "cusparse" else fallback.hop
     if rows is None:

@@ -37,9 +37,7 @@ def sampled_softmax(
     check_shape("positives", positives, queries.shape)
     shared = negatives.ndim == 2
     if negatives.shape[:-2] not in ((), (count,)) or negatives.ndim < 2 or negatives.shape[-1] != dim:
-        raise ValueError(
-            f"negatives must have shape [M, {dim}] or [{count}, M, {dim}], got {list(negatives.shape)}"
-        )
+        raise ValueError(f"negatives must have shape [M, {dim}] or [{count}, M, {dim}], got {list(negatives.shape)}")
     check_temperature(temperature)
 
     ids = None
@@ -58,9 +56,7 @@ def sampled_softmax(
 
     if shared:
         problem = Problem(temperature, first_negative=count, ids=None if ids is None else ids[None])
-        return contrast(queries[None], torch.cat([positives, negatives])[None], problem, reduction, backend)[
-            0
-        ]
+        return contrast(queries[None], torch.cat([positives, negatives])[None], problem, reduction, backend)[0]
     # With private negatives every query is a group of its own.
     problem = Problem(temperature, first_negative=1, ids=ids)
     keys = torch.cat([positives[:, None], negatives], dim=1)

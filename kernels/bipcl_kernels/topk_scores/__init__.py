@@ -10,12 +10,7 @@ from . import fallback
 
 
 def topk_scores(
-    queries: Tensor,
-    items: Tensor,
-    k: int,
-    *,
-    exclude: tuple[Tensor, Tensor] | None = None,
-    backend: str | None = None,
+    queries: Tensor, items: Tensor, k: int, *, exclude: tuple[Tensor, Tensor] | None = None, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns (scores, indices), both [N, min(k, V)], best first. Exact; the scores carry no gradient.
 
@@ -36,9 +31,7 @@ def topk_scores(
     if exclude is not None:
         if not isinstance(exclude, tuple) or len(exclude) != 2:
             raise TypeError("exclude must be a tuple (query indices, item indices)")
-        for name, indices, size in zip(
-            ("queries", "items"), exclude, (len(queries), len(items)), strict=True
-        ):
+        for name, indices, size in zip(("queries", "items"), exclude, (len(queries), len(items)), strict=True):
             check_tensor(f"the excluded {name}", indices, INDICES, queries.device)
             check_shape(f"the excluded {name}", indices, (exclude[0].numel(),))
             check_range(f"the excluded {name}", indices, size)

@@ -1,8 +1,7 @@
 """Top-k in PyTorch, a strip of queries at a time.
 
-Selection costs more than the product, so it is done in two stages. The items are dealt into groups, and a
-vectorised maximum gives each group's best score. The best k items lie in the best k groups, so only those
-are searched.
+Selection costs more than the product, so it is done in two stages. A vectorised maximum gives the best score of
+each group of neighbouring items. The best k items lie in the best k groups, so only those are searched.
 """
 
 import math
@@ -10,55 +9,50 @@ import math
 import torch
 from torch import Tensor
 
-from ..precision import sum_dtype
+from ..precision import product_dtype
+from ..products import product
+from . import reference
 
-CPU_STRIP_ELEMENTS = 1 << 22
+SMALL_ELEMENTS = 1 << 17
+CPU_TILE_ELEMENTS = 1 << 20
 MAX_STRIP_ELEMENTS = 1 << 26
-MIN_STRIP_ROWS = 64
+CPU_STRIP_QUERIES = 128
 
 
-def topk_scores(
-    queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    queries, items = queries.to(sum_dtype(queries)), items.to(sum_dtype(items))
+def topk_scores(queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
     n_queries, n_items = len(queries), len(items)
-    best = queries.new_empty(n_queries, k)
-    indices = torch.empty_like(best, dtype=torch.int64)
-    if best.numel() == 0:
-        return best, indices
-
-    height = max(1, MAX_STRIP_ELEMENTS // n_items)
-    if queries.is_cpu:
-        height = min(height, max(MIN_STRIP_ROWS, CPU_STRIP_ELEMENTS // n_items))
-    starts = range(0, n_queries, height)
+    if n_queries * n_items <= SMALL_ELEMENTS:
+        return reference.topk_scores(queries, items, k, exclude)
+    dtype, work = queries.dtype, product_dtype(queries)
+    queries, items = queries.to(work), items.to(work)
+    height = max(1, min(MAX_STRIP_ELEMENTS // n_items, CPU_STRIP_QUERIES if queries.is_cpu else n_queries, n_queries))
     if exclude is not None:
         excluded_queries, order = exclude[0].sort()
         excluded_items = exclude[1][order]
         edges = torch.arange(0, n_queries + height, height, device=queries.device)
         bounds = torch.searchsorted(excluded_queries, edges).tolist()
 
-    room = queries.new_empty(min(height, n_queries), n_items)
-    for strip, start in enumerate(starts):
-        rows = slice(start, start + height)
-        scores = torch.mm(queries[rows], items.T, out=room[: n_queries - start])
+    # Scores are [items, queries], and -inf in the rows that fill up the last group.
+    group_size = max(1, math.isqrt(n_items // k))
+    n_slots = -(-n_items // group_size) * group_size
+    room, lists = queries.new_empty(n_slots * height), []
+    tile = max(1, CPU_TILE_ELEMENTS // height) if queries.is_cpu else n_items
+    for number, strip in enumerate(queries.split(height)):
+        scores = room[: n_slots * len(strip)].view(n_slots, -1)
+        scores[n_items:] = -math.inf
+        for some_items, their_scores in zip(items.split(tile), scores[:n_items].split(tile), strict=True):
+            product(some_items, strip.T, out=their_scores)
         if exclude is not None:
-            pairs = slice(bounds[strip], bounds[strip + 1])
-            scores[excluded_queries[pairs] - start, excluded_items[pairs]] = -math.inf
-        best[rows], indices[rows] = _select(scores, k)
-    return best, indices.masked_fill_(best == -math.inf, -1)
+            pairs = slice(bounds[number], bounds[number + 1])
+            scores[excluded_items[pairs], excluded_queries[pairs] - number * height] = -math.inf
+        lists.append(_select(scores, k, group_size))
+    best, indices = (torch.cat(parts) for parts in zip(*lists, strict=True))
+    return best.to(dtype), indices.masked_fill_(best == -math.inf, -1)
 
 
-def _select(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(k)`. Group g holds the items g, g + n_groups, …; the few that are left over always compete."""
-    n_rows, n_items = scores.shape
-    size = math.isqrt(n_items // k) // 2
-    if size < 4 or scores.numel() < 1 << 16:
-        return scores.topk(k)
-    n_groups = n_items // size
-    grouped = n_groups * size
-    groups = scores[:, :grouped].unflatten(1, (size, n_groups)).amax(1).topk(k, sorted=False).indices
-    members = groups[:, None, :] + torch.arange(0, grouped, n_groups, device=scores.device)[:, None]
-    left_over = torch.arange(grouped, n_items, device=scores.device).expand(n_rows, -1)
-    candidates = torch.cat([members.flatten(1), left_over], dim=1)
-    best, places = scores.gather(1, candidates).topk(k)
+def _select(scores: Tensor, k: int, group_size: int) -> tuple[Tensor, Tensor]:
+    """`scores.T.topk(k)`."""
+    groups = scores.unflatten(0, (-1, group_size)).amax(1).T.contiguous().topk(k, sorted=False).indices
+    candidates = (groups[:, :, None] * group_size + torch.arange(group_size, device=scores.device)).flatten(1)
+    best, places = scores.T.gather(1, candidates).topk(k)
     return best, candidates.gather(1, places)

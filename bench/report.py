@@ -1,0 +1,68 @@
+"""Writes docs/results.md and its plots from the files in bench/results."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from bipcl.bench.tables import best_rival, op_cells, size_of, step_cells
+
+ROOT = Path(__file__).parents[1]
+DEVICES = {"cpu": "CPU", "gpu": "GPU"}
+INTRODUCTION = """# Benchmark results
+
+`python bench/report.py` writes this page from `bench/results/`. [Benchmarks](benchmarks.md) has the commands and
+the method. A speed-up is against the row's fastest rival; below 1, the rival wins."""
+
+
+def table(rows: list[dict[str, str]]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(rows: list[dict[str, Any]], path: Path) -> None:
+    """Speed-ups of the training passes, and of the ops that have only a forward pass."""
+    trained = {row["op"] for row in rows if row["backward"]}
+    shown = [(row, best_rival(row)) for row in rows if row["backward"] or row["op"] not in trained]
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    axes = figure.subplots()
+    for dtype, marker in (("float32", "o"), ("bfloat16", "D")):
+        points = {f"{row['op']} {size_of(row)}": rival[1] for row, rival in shown if rival and row["dtype"] == dtype}
+        axes.plot(list(points.values()), list(points), marker, label=dtype)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="times faster than the best rival")
+    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def section(device: str) -> list[str]:
+    runs = [json.loads(path.read_text()) for path in sorted((ROOT / "bench/results").glob(f"{device}-*.json"))]
+    if not runs:
+        return ["Not measured."]
+    first, rows = runs[0], [row for run in runs for row in run["rows"]]
+    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
+    peaks = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in first["peak_gflops"].items())
+    parts = [f"{first['hardware']}; {versions}.\nMeasured limits: {peaks}, {first['peak_gb_per_second']:,.0f} GB/s."]
+    if steps := [step_cells(row) for row in rows if "step_ms" in row]:
+        parts += ["### The whole step and the whole test, paper preset", table(steps)]
+    if ops := [row for row in rows if "op" in row]:
+        plot(ops, ROOT / f"docs/{device}-ops.png")
+        parts += ["### Ops", f"![Speed-up of each op over its best rival]({device}-ops.png)"]
+    for op in dict.fromkeys(row["op"] for row in ops):
+        parts += [f"#### {op}", table([op_cells(row) for row in ops if row["op"] == op])]
+    return parts
+
+
+def main() -> None:
+    parts = [INTRODUCTION]
+    for device, title in DEVICES.items():
+        parts += [f"## {title}", *section(device)]
+    (ROOT / "docs/results.md").write_text("\n\n".join(parts) + "\n")
+
+
+if __name__ == "__main__":
+    main()

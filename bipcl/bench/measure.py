@@ -1,0 +1,88 @@
+"""Time, memory and the hardware's limits."""
+
+import functools
+import importlib.metadata
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bipcl_kernels.products import product
+
+Work = Callable[[], Any]
+
+
+def seconds_of(work: Work, device: torch.device, calls: int = 1) -> float:
+    """Wall time a call, launches included."""
+    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
+    synchronize(device)
+    started = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (time.perf_counter() - started) / calls
+
+
+def race(contenders: Mapping[str, Work], device: torch.device, seconds: float, rounds: int = 7) -> dict[str, float]:
+    """Median milliseconds a call. The contenders take turns, so that a busy spell of the machine hits them all.
+
+    Each gets about `seconds`, and three rounds at least. They must have been run once already.
+    """
+    first = {name: seconds_of(work, device) for name, work in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(max(3, min(rounds, int(seconds / max(first.values()))))):
+        for name, work in contenders.items():
+            times[name].append(seconds_of(work, device, max(1, int(seconds / rounds / first[name]))))
+    return {name: 1000 * statistics.median(values) for name, values in times.items()}
+
+
+def extra_bytes(work: Callable[[], list[torch.Tensor]], device: torch.device) -> int:
+    """The most tensor memory that a call holds at once, less what it returns."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before, results = torch.cuda.memory_allocated(device), work()
+        peak = torch.cuda.max_memory_allocated(device) - before
+    else:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            results = work()
+        assert profile.kineto_results is not None
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        peak = int(torch.tensor([0, *changes]).cumsum(0).max())
+    return max(0, peak - sum(result.nbytes for result in results))
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate that a large square product reaches here."""
+    size = 8192 if device.type == "cuda" else 1024
+    x = torch.randn(size, size, device=device).to(dtype)
+    return 2 * size**3 / min(seconds_of(work, device) for work in [lambda: x @ x, lambda: product(x, x)] * 15)
+
+
+@functools.cache
+def peak_bandwidth(device: torch.device) -> float:
+    """Bytes read and written a second, by a copy far larger than any cache."""
+    source, target = torch.ones(2, 1 << 26, device=device)
+    return 2 * source.nbytes / min(seconds_of(lambda: target.copy_(source), device) for _ in range(8))
+
+
+def floor_ms(flops: float, traffic: float, device: torch.device, dtype: torch.dtype) -> float:
+    """The roofline: no implementation can beat this."""
+    return 1000 * max(flops / peak_flops(device, dtype), traffic / peak_bandwidth(device))
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
+        name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor())
+        hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = {name: installed[name] for name in ("bipcl", "torch", "triton", "numpy", "scipy") if name in installed}
+    return {"hardware": hardware, "python": platform.python_version(), "versions": versions}

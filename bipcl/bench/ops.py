@@ -1,0 +1,64 @@
+"""Races each op against its rivals."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cases import OURS, Case, make_case
+from .measure import extra_bytes, floor_ms, race
+
+
+def make_call(case: Case, contender: str, backward: bool) -> Callable[[], list[Tensor]]:
+    """One pass, which returns the outputs and, with `backward`, the gradients."""
+    function = case.contenders[contender]
+    inputs = [x.detach().requires_grad_(backward) for x in case.inputs]
+    incoming: list[Tensor] = []
+
+    def call() -> list[Tensor]:
+        result = function(*inputs)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        if not backward:
+            return outputs
+        if not incoming:
+            incoming.extend(map(torch.ones_like, outputs))
+        return [*outputs, *torch.autograd.grad(outputs, inputs, incoming)]
+
+    return call
+
+
+def bench_op(
+    op: str, size: dict[str, Any], device: torch.device, dtype: torch.dtype, seconds: float, compiled: bool = True
+) -> Iterator[dict[str, Any]]:
+    """A row for the forward pass, and one for forward plus backward."""
+    case = make_case(op, size, device, dtype)
+    for passes in range(1, len(case.flops) + 1):
+        names = [name for name in case.contenders if compiled or name != "compiled"]
+        calls = {name: make_call(case, name, backward=passes == 2) for name in names}
+        ours = calls[OURS]()
+        absent = {name: why for name in names[1:] if (why := why_absent(calls[name], None if case.random else ours[0]))}
+        calls = {name: call for name, call in calls.items() if name not in absent}
+        traffic = sum(x.nbytes for x in (*case.inputs, *ours)) + passes * case.hidden_bytes
+        del ours
+        yield {
+            "op": op,
+            "size": size,
+            "dtype": str(dtype).removeprefix("torch."),
+            "backward": passes == 2,
+            "ms": race(calls, device, seconds),
+            "extra_mib": {name: extra_bytes(call, device) / 2**20 for name, call in calls.items()},
+            "floor_ms": floor_ms(sum(case.flops[:passes]), traffic, device, dtype),
+            "absent": absent,
+        }
+
+
+def why_absent(call: Callable[[], list[Tensor]], expected: Tensor | None) -> str | None:
+    """A rival sits out, with the reason on record, if it cannot run here or computes something else."""
+    try:
+        actual = call()[0].detach().float()
+    except Exception as error:  # No compiler, no memory, an unsupported dtype: each library has its own error.
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    if expected is not None and not (actual - expected.detach()).norm() <= 0.05 * actual.norm():
+        return "its result differs"
+    return None

@@ -1,0 +1,96 @@
+"""Races the whole training step, and the whole evaluation, against the paper as printed."""
+
+import dataclasses
+import resource
+import sys
+import time
+from typing import Any
+
+import torch
+
+from bipcl_kernels.topk_scores import reference
+
+from ..data.sequences import Sequences
+from ..data.split import Split
+from ..evaluation.metrics import evaluate
+from ..models.base import Histories
+from ..models.bipcl import Bipcl, BipclSettings
+from ..models.plain_bipcl import PlainBipcl
+from ..serving.rankers import ModelRanker, PopularRanker, Ranking
+from ..training.step import WARM_UP_STEPS, Step, make_step
+from .measure import Work, race, seconds_of
+
+
+class PlainRanker(ModelRanker):
+    """Scores the whole catalogue for 256 users at a time, as the paper's protocol is usually coded."""
+
+    @torch.inference_mode()
+    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        items, offsets, model = self._tensor(histories.items), self._tensor(histories.offsets), self.model
+        lists = []
+        for starts, stops in zip(offsets[:-1].split(256), offsets[1:].split(256), strict=True):
+            users = model.user_vectors(Histories.ending_at(items, starts, stops, model.settings.max_history))
+            lists.append(reference.topk_scores(users, model.item_vectors, k))
+        scores, ranked = (torch.cat(parts).cpu().numpy() for parts in zip(*lists, strict=True))
+        return scores, ranked
+
+
+def bench_step(name: str, split: Split, device: torch.device, seconds: float) -> dict[str, Any]:
+    """Run it in a process of its own: the peak memory is the process's, read before the plain version exists."""
+    n_items = len(split.events.item_ids)
+    settings = BipclSettings.of(Bipcl.preset("paper", n_items))
+    model = Bipcl(n_items, settings).to(device)
+    graph_seconds = seconds_of(lambda: model.prepare(split.train), device)
+    step = _warmed(make_step(model, split.train), WARM_UP_STEPS + 2)
+    test_seconds = {"bipcl": _steady_seconds(_test_of(model, ModelRanker, split), device)}
+    process_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+    def in_float32(model_type: type[Bipcl]) -> Bipcl:
+        twin = model_type(n_items, dataclasses.replace(settings, precision="float32")).to(device)
+        twin.graph = model.graph
+        return twin
+
+    plain = in_float32(PlainBipcl)
+    steps: dict[str, Work] = {
+        "bipcl": step,
+        "bipcl float32": _warmed(make_step(in_float32(Bipcl), split.train), WARM_UP_STEPS + 2),
+        "plain": _warmed(Step(plain, split.train), 1),
+    }
+    step_ms = race(steps, device, seconds)
+    test_seconds["plain"] = _steady_seconds(_test_of(plain, PlainRanker, split), device)
+    return {
+        "data": name,
+        "items": n_items,
+        "graph_entries": model.graph.nnz,
+        "graph_seconds": graph_seconds,
+        "dtype": str(step.dtype).removeprefix("torch."),
+        "step_ms": step_ms,
+        "test_seconds": test_seconds,
+        "process_gib": process_gib,
+    }
+
+
+def _warmed(step: Step, least: int) -> Step:
+    """Fast steps get two seconds, in which oneDNN meets the usual token counts."""
+    started, done = time.perf_counter(), 0
+    while done < least or time.perf_counter() - started < 2:
+        step().item()
+        done += 1
+    return step
+
+
+def _test_of(model: Bipcl, ranker_type: type[ModelRanker], split: Split) -> Work:
+    ranker = ranker_type(model, PopularRanker.of(split.train, model.n_items))
+
+    def test() -> None:
+        model.eval().refresh()
+        evaluate(ranker, split.test, filter_seen=False)
+        model.train()
+
+    return test
+
+
+def _steady_seconds(work: Work, device: torch.device) -> float:
+    """Long work runs once; short work is repeated."""
+    first = seconds_of(work, device)
+    return first if first > 5 else race({"work": work}, device, 1)["work"] / 1000

@@ -1,0 +1,49 @@
+"""A result as the cells of a table row, for the terminal and the docs alike."""
+
+from typing import Any
+
+from .cases import OURS
+
+
+def best_rival(row: dict[str, Any]) -> tuple[str, float] | None:
+    """The fastest rival, and how many times longer it takes than bipcl."""
+    rivals = {name: ms for name, ms in row["ms"].items() if name != OURS}
+    name = min(rivals, key=rivals.__getitem__, default=None)
+    return None if name is None else (name, rivals[name] / row["ms"][OURS])
+
+
+def size_of(row: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in row["size"].items())
+
+
+def op_cells(row: dict[str, Any]) -> dict[str, str]:
+    ms, memory, rival = row["ms"], row["extra_mib"], best_rival(row)
+    rivals = [f"{name} {_short(value)}" for name, value in ms.items() if name != OURS]
+    rivals += [f"{name} absent" for name in row["absent"]]
+    return {
+        "size": size_of(row),
+        "dtype": row["dtype"],
+        "pass": "both" if row["backward"] else "forward",
+        "ms": _short(ms[OURS]),
+        "rivals' ms": ", ".join(rivals) or "too large",
+        "speed-up": "–" if rival is None else f"{rival[1]:.2f}×",
+        "roofline": f"{row['floor_ms'] / ms[OURS]:.0%}",
+        "extra MiB, ours / formula": " / ".join(f"{value:.1f}" for value in list(memory.values())[:2]),
+    }
+
+
+def step_cells(row: dict[str, Any]) -> dict[str, str]:
+    step, test = row["step_ms"], row["test_seconds"]
+    return {
+        "data": row["data"],
+        "plain step, float32": f"{_short(step['plain'])} ms",
+        "ours, float32": f"{_short(step['bipcl float32'])} ms ({step['plain'] / step['bipcl float32']:.1f}×)",
+        "ours, default": f"{row['dtype']} {_short(step[OURS])} ms ({step['plain'] / step[OURS]:.1f}×)",
+        "test, plain / ours": f"{_short(test['plain'])} / {_short(test[OURS])} s ({test['plain'] / test[OURS]:.1f}×)",
+        "graph": f"{row['graph_entries'] / 1e6:.1f}M entries in {row['graph_seconds']:.2g} s",
+        "process": f"{row['process_gib']:.1f} GiB",
+    }
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,1 @@
+"""From files to sequences, splits and the item graph."""

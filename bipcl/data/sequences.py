@@ -1,0 +1,60 @@
+"""Ragged lists of item codes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Integers = NDArray[np.integer]
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Sequence s is `items[offsets[s]:offsets[s + 1]]`, oldest first."""
+
+    items: Integers
+    offsets: Integers
+
+    @classmethod
+    def from_lengths(cls, items: ArrayLike, lengths: ArrayLike) -> "Sequences":
+        return cls(np.asarray(items, np.int32), np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Integers:
+        return self.items[self.offsets[index] : self.offsets[index + 1]]
+
+    @cached_property
+    def lengths(self) -> Integers:
+        return np.diff(self.offsets)
+
+    def owners(self) -> Integers:
+        """The sequence that each entry of `items` belongs to."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def take(self, which: Integers, start: Integers | int = 0, stop: Integers | None = None) -> "Sequences":
+        """The part [start:stop] of each chosen sequence."""
+        lengths = (self.lengths[which] if stop is None else stop) - start
+        shifts = self.offsets[which] + start - (np.cumsum(lengths) - lengths)
+        return Sequences.from_lengths(self.items[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
+
+    def keep(self, mask: NDArray[np.bool_]) -> "Sequences":
+        """Without the entries where `mask` is false. Sequences that become empty stay."""
+        return Sequences(self.items[mask], np.concatenate([[0], np.cumsum(mask)])[self.offsets])
+
+    def recoded(self, codes: Integers) -> "Sequences":
+        """With `codes[item]` for each item. Items with a negative code are dropped."""
+        items = codes[self.items].astype(np.int32)
+        return Sequences(items, self.offsets).keep(items >= 0)
+
+    def pair_keys(self) -> Integers:
+        """One number for each (sequence, item) pair."""
+        return self.owners() << 32 | self.items
+
+    def distinct(self) -> "Sequences":
+        """With only the first occurrence of an item in each sequence."""
+        first = np.zeros(len(self.items), bool)
+        first[np.unique(self.pair_keys(), return_index=True)[1]] = True
+        return self.keep(first)

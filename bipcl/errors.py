@@ -1,0 +1,15 @@
+"""The error for anything that the user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad data, a bad setting or a bad model folder. The message names the cause."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")

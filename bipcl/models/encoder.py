@@ -1,0 +1,59 @@
+"""A pre-norm Transformer over histories. Its fp32 weights are cast to the activations' dtype where they are used."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layout import Layout
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+
+class Dropout(nn.Dropout):
+    """On the CPU torch draws a 64-bit number for each element; this cuts four draws from one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and self.training and self.p):
+            return super().forward(x)
+        words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+        kept = draws.ge_(int(self.p * 2**16) - 2**15).to(x.dtype)
+        return x * kept.mul_(1 / (1 - self.p))
+
+
+class Block(nn.Module):
+    def __init__(self, dim: int, heads: int, feed_forward: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.qkv, self.attention_out = (LayerNorm(dim), Linear(dim, 3 * dim), Linear(dim, dim))
+        self.feed_norm, self.widen, self.narrow = (LayerNorm(dim), Linear(dim, feed_forward), Linear(feed_forward, dim))
+        self.dropout = Dropout(dropout)
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        mixed = layout.attend(self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1)))
+        x = x + self.dropout(self.attention_out(mixed))
+        return x + self.dropout(self.narrow(self.widen(self.feed_norm(x)).relu()))
+
+
+class Encoder(nn.Module):
+    def __init__(self, dim: int, max_history: int, blocks: int, heads: int, feed_forward: int, dropout: float) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(0.02 * torch.randn(max_history, dim))
+        self.dropout = Dropout(dropout)
+        self.blocks = nn.ModuleList(Block(dim, heads, feed_forward, dropout) for _ in range(blocks))
+        self.norm = LayerNorm(dim)
+
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """[n, d] to the same shape. Every token sees its whole history."""
+        x = self.dropout(tokens + self.positions.index_select(0, layout.ages).to(tokens.dtype))
+        for block in self.blocks:
+            x = block(x, layout)
+        return self.norm(x)

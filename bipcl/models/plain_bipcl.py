@@ -1,0 +1,77 @@
+"""BIPCL as the paper prints it, in eager PyTorch: the tests' oracle and the benchmarks' baseline.
+
+It has the weights of `Bipcl` and none of its methods' shortcuts: whole catalogue, padded histories, three passes.
+"""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bipcl_kernels.info_nce.reference import info_nce
+from bipcl_kernels.intent_fusion.reference import intent_fusion
+from bipcl_kernels.perturb.reference import perturb
+from bipcl_kernels.propagate.reference import propagate
+from bipcl_kernels.sampled_softmax.reference import sampled_softmax
+
+from .base import Batch, Histories
+from .bipcl import Bipcl
+from .encoder import Block
+
+
+class PlainBipcl(Bipcl):
+    def loss(self, batch: Batch, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
+        """Computes in the dtype of the weights."""
+        s, (histories, targets, negatives) = self.settings, batch
+        structure = self._structure()
+        item_h, _ = self._items(structure)
+        user_h, _ = self._sequences(structure, histories)
+        scored = [self._for_scoring(h) for h in (user_h, item_h[targets], item_h[negatives])]
+        loss = len(targets) * sampled_softmax(
+            scored[0], scored[1], scored[2], s.temperature, targets, negatives
+        )  # (13)
+        if not s.contrast_weight:
+            return loss
+
+        viewed = Histories(histories.items[: s.contrast_batch], histories.present[: s.contrast_batch])
+        distinct, views = targets[: s.contrast_batch].unique(), []
+        for k in range(2):
+            view = perturb(structure, s.epsilon, torch.randn_like(structure) if noise is None else noise[k])  # (14)
+            item_h, item_z = self._items(view)
+            views.append([*self._sequences(view, viewed), item_h[distinct], item_z[distinct]])
+        contrast = sum(info_nce(a, b, s.contrast_temperature) for a, b in zip(*views, strict=True))  # (15, 16)
+        return loss + s.contrast_weight * contrast  # (17)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        self.structure.copy_(self._structure())
+        self.item_vectors.copy_(self._for_scoring(self._items(self.structure)[0]))
+
+    def user_vectors(self, histories: Histories) -> Tensor:
+        return self._for_scoring(self._sequences(self.structure, histories)[0])
+
+    def _structure(self) -> Tensor:
+        return propagate(self.graph.to_torch(self.embeddings.dtype), self.embeddings, self.settings.hops)  # (3)
+
+    def _items(self, structure: Tensor) -> tuple[Tensor, Tensor]:
+        return intent_fusion(structure, self.item_intents.prototypes, self.item_intents.gate_weight)  # (4–6)
+
+    def _sequences(self, structure: Tensor, histories: Histories) -> tuple[Tensor, Tensor]:
+        items, present = histories
+        states = self._transformer(structure[items], present)  # (7)
+        mean = (states * present[:, :, None]).sum(1) / present.sum(1, keepdim=True)
+        pooled = states[:, 0] / 2 + mean / 2  # (8)
+        return intent_fusion(pooled, self.user_intents.prototypes, self.user_intents.gate_weight)  # (9–11)
+
+    def _transformer(self, x: Tensor, present: Tensor) -> Tensor:
+        def dropout(x: Tensor) -> Tensor:
+            return F.dropout(x, self.settings.dropout, self.training)
+
+        x = dropout(x + self.encoder.positions[: x.shape[1]])
+        for block in cast(list[Block], self.encoder.blocks):
+            q, k, v = block.qkv(block.attention_norm(x)).unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
+            mixed = F.scaled_dot_product_attention(q, k, v, present[:, None, None, :])
+            x = x + dropout(block.attention_out(mixed.transpose(1, 2).flatten(2)))
+            x = x + dropout(block.narrow(F.relu(block.widen(block.feed_norm(x)))))
+        return self.encoder.norm(x)

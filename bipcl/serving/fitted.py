@@ -1,0 +1,103 @@
+"""A trained model together with the ids and histories that make it usable."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ..data.interactions import Interactions
+from ..data.sequences import Sequences
+from ..errors import InputError, unknown_name
+from ..models import MODELS
+from .rankers import ModelRanker, PopularRanker
+from .storage import damaged, load_model, save_model
+
+
+@dataclass(eq=False)
+class Fitted:
+    model_name: str
+    preset: str
+    seed: int
+    ranker: ModelRanker
+    events: Interactions
+    """Every known user's history. Its item ids are the model's catalogue."""
+    filter_seen: bool
+    metrics: dict[str, Any]
+
+    def known_users(self, users: Iterable[Hashable] | None) -> tuple[pd.Index, Sequences]:
+        """The users' ids, and their histories as item codes."""
+        names = pd.Index(_as_list(users, "users"))
+        codes = self.events.user_ids.get_indexer(names)
+        if (codes < 0).any():
+            unknown, example = names[codes < 0].tolist(), self.events.user_ids[:1].tolist()[0]
+            raise InputError(
+                f"Unknown users: {', '.join(map(repr, unknown[:5]))}{', …' * (len(unknown) > 5)}. "
+                f"Known ids look like {example!r}. For a new user, pass a history."
+            )
+        return names, self.events.sequences.take(codes)
+
+    def encode(self, histories: Mapping[Any, Iterable[Hashable]]) -> tuple[pd.Index, Sequences]:
+        """The histories' names, and their known items as codes."""
+        if not isinstance(histories, Mapping):
+            raise InputError('histories must map a name to item ids, as in {"guest": ["a", "b"]}.')
+        coded = [self._codes(_as_list(history, "A history")) for history in histories.values()]
+        sequences = Sequences.from_lengths([code for codes in coded for code in codes], list(map(len, coded)))
+        return pd.Index(list(histories), tupleize_cols=False), sequences
+
+    def _codes(self, items: list[Hashable]) -> list[int]:
+        code_of = self._code_of
+        return [code for item in items if (code := code_of.get(str(item))) is not None]
+
+    @cached_property
+    def _code_of(self) -> dict[str, int]:
+        """By text, so that 7 finds the item read from a file as "7", and the command line finds the item 7."""
+        return {str(item): code for code, item in enumerate(self.events.item_ids.tolist())}
+
+    def save(self, folder: Path) -> None:
+        model, sequences = self.ranker.model, self.events.sequences
+        description = {
+            "model": self.model_name,
+            "preset": self.preset,
+            "seed": self.seed,
+            "settings": dataclasses.asdict(model.settings),
+            "filter_seen": self.filter_seen,
+            "metrics": self.metrics,
+            "item_ids": self.events.item_ids.tolist(),
+            "user_ids": self.events.user_ids.tolist(),
+        }
+        arrays = {"popularity": self.ranker.popular.counts, "items": sequences.items, "offsets": sequences.offsets}
+        tensors = {f"events.{name}": torch.as_tensor(array) for name, array in arrays.items()}
+        save_model(folder, description, tensors | model.state_dict(prefix="model."))
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> "Fitted":
+        saved, tensors = load_model(folder)
+        try:
+            if saved["model"] not in MODELS:
+                raise unknown_name("model", saved["model"], MODELS)
+            model_type = MODELS[saved["model"]]
+            with torch.random.fork_rng([]):
+                model = model_type(len(saved["item_ids"]), model_type.settings_type.of(saved["settings"]))
+            weights = {name[len("model.") :]: tensor for name, tensor in tensors.items() if name.startswith("model.")}
+            model.load_state_dict(weights)
+            sequences = Sequences(tensors["events.items"].numpy(), tensors["events.offsets"].numpy())
+            events = Interactions(pd.Index(saved["user_ids"]), pd.Index(saved["item_ids"]), sequences)
+            ranker = ModelRanker(model, PopularRanker(tensors["events.popularity"].numpy()))
+            fitted = cls(
+                saved["model"], saved["preset"], saved["seed"], ranker, events, saved["filter_seen"], saved["metrics"]
+            )
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise damaged(folder, error) from error
+        model.requires_grad_(False).eval().to(device)
+        return fitted
+
+
+def _as_list(ids: Iterable[Hashable] | None, name: str) -> list[Hashable]:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise InputError(f"{name} must be a list of ids, got {ids!r}.")
+    return list(ids)

@@ -1,0 +1,1 @@
+"""Batches, the optimiser step and the loop round it."""

@@ -1,0 +1,35 @@
+"""Training batches, drawn on the model's device with static shapes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.sequences import Sequences
+from ..errors import InputError
+from ..models.base import Batch, Histories
+from ..settings import Settings
+
+
+class BatchSampler:
+    """Draws users uniformly, then a cut in each one's sequence, then a target among the next `horizon` events."""
+
+    def __init__(self, train: Sequences, n_items: int, settings: Settings, device: torch.device) -> None:
+        usable = train.lengths >= 2
+        if not usable.any():
+            raise InputError("No user has two training events, so there is no next item to learn from.")
+        self.n_items, self.settings, self.device = n_items, settings, device
+        self.items = torch.as_tensor(train.items, device=device)
+        bounds = np.stack([train.offsets[:-1], train.offsets[1:]], axis=1)[usable]
+        self.bounds = torch.as_tensor(bounds, device=device)
+
+    def __call__(self) -> Batch:
+        s = self.settings
+        user_draw, cut_draw, target_draw = self._below(2**62, 3, s.batch_size)
+        starts, stops = self.bounds[user_draw % len(self.bounds)].unbind(1)
+        cuts = starts + 1 + cut_draw % (stops - starts - 1)
+        targets = self.items[cuts + target_draw % (stops - cuts).clamp(max=s.horizon)].long()
+        negatives = self._below(self.n_items, s.negatives * s.batch_size)
+        return Batch(Histories.ending_at(self.items, starts, cuts, s.max_history), targets, negatives)
+
+    def _below(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, device=self.device)

@@ -1,0 +1,87 @@
+"""One training step: draw a batch, take the gradient, update the weights."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from bipcl_kernels.precision import has_fast_bfloat16
+
+from ..data.sequences import Sequences
+from ..models.base import Model
+from .batches import BatchSampler
+
+WARM_UP_STEPS = 3
+
+
+class Step:
+    """Calling it trains `model` on one batch and returns the loss, without waiting for the device."""
+
+    def __init__(self, model: Model, train: Sequences) -> None:
+        settings, device = model.settings, model.item_vectors.device
+        self.model = model
+        self.sampler = BatchSampler(train, model.n_items, settings, device)
+        self.dtype = activation_dtype(settings.precision, device)
+        self.optimizer = torch.optim.AdamW(
+            model.parameters(),
+            settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+
+    def __call__(self) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.model.loss(self.sampler(), self.dtype)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+
+class GraphedStep(Step):
+    """The same, replayed as a CUDA graph once a few eager steps have compiled the kernels and built the caches."""
+
+    def __init__(self, model: Model, train: Sequences) -> None:
+        super().__init__(model, train)
+        self.calls = 0
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.stream = torch.cuda.Stream(self.sampler.device)
+
+    def __call__(self) -> Tensor:
+        self.calls += 1
+        with torch.cuda.device(self.sampler.device):
+            if self.calls <= WARM_UP_STEPS:
+                return self._warm_up()
+            if self.calls == WARM_UP_STEPS + 1:
+                self._capture()
+            if self.graph is None:
+                return super().__call__()
+            self.graph.replay()
+            return self.loss.clone()
+
+    def _warm_up(self) -> Tensor:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            loss = super().__call__()
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return loss
+
+    def _capture(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The outer context restores the current stream even if ending the capture raises.
+            with torch.cuda.stream(self.stream), torch.cuda.graph(graph, stream=self.stream):
+                self.loss = super().__call__()
+            self.graph = graph
+        except RuntimeError as error:
+            warnings.warn(f"The step cannot be captured as a CUDA graph, so it runs eagerly: {error}", stacklevel=1)
+
+
+def make_step(model: Model, train: Sequences) -> Step:
+    return (GraphedStep if model.item_vectors.is_cuda and model.settings.cuda_graph else Step)(model, train)
+
+
+def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+    return getattr(torch, precision)

@@ -1,0 +1,20 @@
+import pytest
+
+from bipcl import Recommender
+from tests.support.logs import TINY, ring_walks, write_split_folder
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return write_split_folder(tmp_path_factory.mktemp("split"), ring_walks())
+
+
+@pytest.fixture(scope="session")
+def trained(folder):
+    return Recommender(**TINY, max_steps=200).fit(folder, progress=False)
+
+
+@pytest.fixture
+def saved(trained, tmp_path):
+    trained.save(tmp_path / "run")
+    return tmp_path / "run"

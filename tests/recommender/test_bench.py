@@ -1,0 +1,53 @@
+"""The benchmarks measure the right things. Nothing here depends on a time."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from bipcl.bench import cases, steps
+from bipcl.bench.logs import Size, generate_log, generate_split
+from bipcl.bench.measure import extra_bytes
+from bipcl.bench.ops import bench_op
+from bipcl.bench.tables import op_cells, step_cells
+from bipcl.cli import main
+from bipcl.data.graph import cooccurrence_graph
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("op", cases.CASES)
+def test_rivals_compute_what_the_op_does(op):
+    for row in bench_op(op, cases.CASES[op][1][0], CPU, torch.float32, seconds=0.01, compiled=False):
+        assert row["absent"] == {} and len(row["ms"]) > 1
+        assert op_cells(row)["speed-up"].endswith("×")
+
+
+def test_extra_memory_counts_temporaries_but_not_results():
+    assert extra_bytes(lambda: [torch.ones(1000, 250)[:100].clone()], CPU) == 1_000_000
+
+
+def test_generated_log_has_the_size_the_skew_and_structure():
+    events = generate_log(Size(users=10_000, items=20_000, events=480_000))
+    counts = np.sort(np.bincount(events.sequences.items))[::-1]
+    assert counts.sum() == 480_000 and events.sequences.lengths.min() >= 5
+    assert counts[:2000].sum() / counts.sum() == pytest.approx(0.52, abs=0.03)
+    shuffled = type(events.sequences)(
+        np.random.default_rng(0).permutation(events.sequences.items), events.sequences.offsets
+    )
+    assert cooccurrence_graph(events.sequences, 20_000, 2).nnz < 0.9 * cooccurrence_graph(shuffled, 20_000, 2).nnz
+
+
+def test_step_benchmark(monkeypatch):
+    monkeypatch.setattr(steps, "_warmed", lambda step, least: step)
+    monkeypatch.setattr(steps.Bipcl, "preset", lambda name, n_items: {"batch_size": 8, "dim": 16})
+    row = steps.bench_step("tiny", generate_split(Size(100, 60, 900)), CPU, seconds=0.01)
+    assert row["step_ms"].keys() == {"bipcl", "bipcl float32", "plain"}
+    assert step_cells(row)["data"] == "tiny"
+
+
+def test_command_writes_results_with_the_machine(tmp_path):
+    assert main(["bench", "perturb", "--device", "cpu", "--out", str(tmp_path / "out.json")]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert "torch" in results["versions"] and {row["op"] for row in results["rows"]} == {"perturb"}

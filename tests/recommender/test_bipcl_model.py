@@ -1,0 +1,177 @@
+"""The fast model against the paper's form, on every route that a step can take."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import bipcl_kernels.backends
+from bipcl.data.sources import load_split
+from bipcl.models import layout
+from bipcl.models.base import Batch, Histories
+from bipcl.models.bipcl import Bipcl, BipclSettings
+from bipcl.models.encoder import Dropout
+from bipcl.models.plain_bipcl import PlainBipcl
+from bipcl.training.batches import BatchSampler
+from bipcl.training.step import WARM_UP_STEPS, GraphedStep, Step
+from tests.support.logs import TINY, as_events, ring_walks
+from tests.support.ops import relative_error
+
+SPLIT = load_split(as_events(ring_walks(60, 30)))
+N_ITEMS = len(SPLIT.events.item_ids)
+
+
+def make_model(model_type=Bipcl, device="cpu", dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    model = model_type(N_ITEMS, BipclSettings(**TINY | {"dropout": 0.0} | settings)).to(device, dtype)
+    model.prepare(SPLIT.train)
+    return model
+
+
+def take_gpu_route(monkeypatch):
+    """Makes CPU tensors go the GPU's way: padded layout, torch's CSR product and the Triton kernels."""
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: True)
+    monkeypatch.setattr(bipcl_kernels.backends, "on_gpu", lambda x: True)
+
+
+def assert_trains_like_the_paper(fast, plain, limit, steps=1):
+    device, dtype = fast.embeddings.device, fast.embeddings.dtype
+    sampler = BatchSampler(SPLIT.train, N_ITEMS, fast.settings, torch.device("cpu"))
+    for _ in range(steps):
+        batch, noise = sampler(), torch.randn(2, N_ITEMS, TINY["dim"], dtype=dtype)
+        assert len(batch.targets.unique()) < len(batch.targets)
+        moved = Batch(Histories(*(x.to(device) for x in batch.histories)), *(x.to(device) for x in batch[1:]))
+        losses = fast.loss(moved, dtype, noise.to(device)), plain.loss(batch, torch.float64, noise.double())
+        assert relative_error(*losses) < limit
+        for model, loss in zip((fast, plain), losses, strict=True):
+            model.zero_grad()
+            loss.backward()
+        for (name, actual), expected in zip(fast.named_parameters(), plain.parameters(), strict=True):
+            assert relative_error(actual.grad, expected.grad) < limit, name
+        for model in (fast, plain):
+            torch.optim.SGD(model.parameters(), lr=1e-5).step()
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["packed", "padded"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"blocks": 2, "cosine": True, "temperature": 0.1, "contrast_batch": 20}, {"contrast_weight": 0, "hops": 1}],
+    ids=["paper", "cosine", "no contrast"],
+)
+def test_loss_and_gradients_equal_the_papers(monkeypatch, static, settings):
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)
+    fast, plain = (make_model(kind, dtype=torch.float64, **settings) for kind in (Bipcl, PlainBipcl))
+    assert_trains_like_the_paper(fast, plain, 1e-8)
+
+
+@pytest.mark.interpreter
+def test_gpu_route_in_the_interpreter(monkeypatch):
+    from triton.runtime.interpreter import GridExecutor
+
+    launched, run = set(), GridExecutor.__call__
+    monkeypatch.setattr(GridExecutor, "__call__", lambda self, *a, **k: launched.add(self.fn) or run(self, *a, **k))
+    take_gpu_route(monkeypatch)
+    assert_trains_like_the_paper(make_model(), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
+    assert len(launched) == 8
+
+
+@pytest.mark.interpreter
+def test_gpu_route_in_bfloat16_agrees_with_float32(monkeypatch):
+    model = make_model(precision="bfloat16", batch_size=16)
+    batch, noise = Step(model, SPLIT.train).sampler(), torch.randn(2, N_ITEMS, TINY["dim"])
+
+    def loss_and_gradient(dtype):
+        loss = model.loss(batch, dtype, noise)
+        return loss, torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, model.parameters())])
+
+    exact_loss, exact_gradient = loss_and_gradient(torch.float32)
+    take_gpu_route(monkeypatch)
+    monkeypatch.setitem(
+        bipcl_kernels.propagate.__globals__, "cusparse_obstacle", lambda x: "the CPU has no bfloat16 CSR product"
+    )
+    loss, gradient = loss_and_gradient(torch.bfloat16)
+    assert relative_error(loss, exact_loss) < 0.01
+    assert torch.cosine_similarity(gradient, exact_gradient, dim=0) > 0.99
+
+
+@pytest.mark.gpu
+def test_gpu_route_on_a_gpu():
+    assert_trains_like_the_paper(make_model(device="cuda"), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
+
+
+class RefuseHostData(TorchDispatchMode):
+    """Fails on a tensor made from Python data, which on a GPU is a copy from the host."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten.lift_fresh.default or args[0].ndim == 0
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_gpu_route_never_reads_the_device(monkeypatch, precision):
+    from triton.runtime.interpreter import GridExecutor
+
+    from bipcl_kernels.propagate import cusparse
+
+    step = Step(make_model(dropout=0.2, precision=precision), SPLIT.train)
+    step.model.graph.degrees, step.model.graph.transposed  # noqa: B018  (the warm-up steps fill these caches)
+
+    def fake_step():
+        with FakeTensorMode(allow_non_fake_inputs=True), RefuseHostData():
+            loss = step.model.loss(step.sampler(), step.dtype)
+            return torch.autograd.grad(loss, step.model.parameters())
+
+    with pytest.raises((DataDependentOutputException, DynamicOutputShapeException)):
+        fake_step()  # The packed route does read, so the check can fail.
+    take_gpu_route(monkeypatch)
+    monkeypatch.setattr(GridExecutor, "__call__", lambda *args, **options: None)
+    monkeypatch.setattr(cusparse, "hop", lambda graph, x: x.new_empty(graph.shape[0], x.shape[1]))
+    assert [gradient.shape for gradient in fake_step()] == [weight.shape for weight in step.model.parameters()]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:The step cannot be captured")
+def test_cuda_graph_replays_fresh_batches_and_learns():
+    step = GraphedStep(make_model(device="cuda", dropout=0.1), SPLIT.train)
+    losses = [step() for _ in range(WARM_UP_STEPS + 1)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses += [step() for _ in range(200)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    losses = torch.stack(losses).cpu()
+    assert step.graph is not None and len(losses.unique()) > 150
+    assert losses[-20:].mean() < 0.8 * losses[:5].mean()
+
+
+@pytest.mark.gpu
+def test_a_step_that_cannot_be_captured_goes_on_eagerly(monkeypatch):
+    step = GraphedStep(make_model(device="cuda"), SPLIT.train)
+    loss = step.model.loss
+    monkeypatch.setattr(step.model, "loss", lambda batch, dtype: loss(batch, dtype) + 0 * batch.targets[0].item())
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert all(step().isfinite() for _ in range(WARM_UP_STEPS + 3))
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["packed", "padded"])
+def test_served_vectors_equal_the_papers_whatever_the_batch(monkeypatch, static):
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)
+    fast, plain = (make_model(kind, dropout=0.5).eval() for kind in (Bipcl, PlainBipcl))
+    fast.refresh(), plain.refresh()
+    histories = Histories(torch.randint(N_ITEMS, (6, 6)), torch.ones(6, 6).tril().bool())
+    torch.testing.assert_close(fast.item_vectors, plain.item_vectors)
+    torch.testing.assert_close(fast.user_vectors(histories), plain.user_vectors(histories))
+    alone = Histories(histories.items[:1], histories.present[:1])
+    torch.testing.assert_close(fast.user_vectors(alone), plain.user_vectors(histories)[:1])
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    dropped = Dropout(0.3)(torch.ones(1001, 201))
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.01)
+
+
+def test_paper_preset_follows_the_nearest_of_its_data_sets():
+    assert Bipcl.preset("paper", 12_100)["window"] == 3
+    assert Bipcl.preset("paper", 2_000_000)["negatives"] == 50

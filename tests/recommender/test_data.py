@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bipcl import InputError, Interactions
+from bipcl.data.graph import cooccurrence_graph
+from bipcl.data.sources import load_split
+from bipcl.settings import Settings
+from bipcl.training.batches import BatchSampler
+from tests.support.logs import as_events, ring_walks, sequences, write_split_folder
+
+
+def names(split, ragged):
+    return [split.events.item_ids[ragged[index]].tolist() for index in range(len(ragged))]
+
+
+@given(st.lists(st.lists(st.integers(0, 6), max_size=9), max_size=6), st.integers(1, 6))
+def test_graph_follows_the_definition(lists, window):
+    expected = np.zeros((7, 7))
+    for items in lists:
+        for i, a in enumerate(items):
+            for j, b in enumerate(items):
+                expected[a, b] += max(0, window - abs(i - j))
+    np.fill_diagonal(expected, 1)
+    expected /= expected.sum(1, keepdims=True)
+    graph = cooccurrence_graph(sequences(*lists), 7, window)
+    np.testing.assert_allclose(graph.to_torch().to_dense(), expected, rtol=1e-6)
+    np.testing.assert_allclose(graph.transposed.to_torch().to_dense(), expected.T, rtol=1e-6)
+
+
+def test_events_are_ordered_by_time_and_ties_keep_their_order():
+    events = Interactions.from_columns(list("vuuuu"), list("qzamb"), [9, 978300761, 978300761, 978300761, 978300760])
+    assert events.to_frame().to_numpy().tolist() == [["v", "q"], ["u", "b"], ["u", "z"], ["u", "a"], ["u", "m"]]
+
+
+def test_batches_hold_a_history_and_what_followed_it():
+    settings = Settings(max_history=3, horizon=2, batch_size=2000, negatives=1)
+    train = sequences([9], [0, 1, 2, 3, 4], [], [7, 8])
+    (items, present), targets, negatives = BatchSampler(train, 10, settings, torch.device("cpu"))()
+    drawn = {
+        (tuple(row[mask].tolist()), target.item()) for row, mask, target in zip(items, present, targets, strict=True)
+    }
+    after = {(0,): [1, 2], (1, 0): [2, 3], (2, 1, 0): [3, 4], (3, 2, 1): [4], (7,): [8]}
+    assert drawn == {(history, target) for history, following in after.items() for target in following}
+    assert (targets == 8).float().mean().item() == pytest.approx(0.5, abs=0.05)
+    assert negatives.unique().tolist() == list(range(10))
+
+
+def test_folder_follows_the_papers_protocol(tmp_path):
+    (tmp_path / "train.txt").write_text("\ufeff1 007 7 0\r\n\r\n2\t7 0\r\n")
+    (tmp_path / "valid.txt").write_text("3 0 7 007 0 7 new 7\n4 0\n")
+    (tmp_path / "test.txt").write_text("5 new 7 0")
+    split = load_split(tmp_path)
+    split = split.in_catalogue(split.trained_items())
+    assert names(split, split.train) == [["007", "7", "0"], ["7", "0"]]
+    assert names(split, split.valid.histories) == [["0", "7", "007", "0", "7"]]
+    assert names(split, split.valid.targets) == [["7"]] and split.valid.target_counts.tolist() == [2]
+    assert names(split, split.test.histories) == [["7"]]
+
+
+def test_a_log_holds_out_its_last_two_events():
+    split = load_split(as_events({"u": "abcde", "v": "abc"}))
+    assert names(split, split.train) == [list("abc"), list("abc")]
+    assert [names(split, part) for part in (split.valid.histories, split.valid.targets)] == [[list("abc")], [["d"]]]
+    assert [names(split, part) for part in (split.test.histories, split.test.targets)] == [[list("abcd")], [["e"]]]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("valid.txt", None, "valid.txt is missing"),
+        ("test.txt", b"\n", "no line"),
+        ("test.txt", b"u50 a b", "u50 already"),
+        ("train.txt", b"\xff\xfe", "UTF-8"),
+    ],
+)
+def test_bad_folder(tmp_path, file, content, message):
+    write_split_folder(tmp_path, ring_walks())
+    (tmp_path / file).unlink() if content is None else (tmp_path / file).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load_split(tmp_path)

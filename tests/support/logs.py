@@ -1,0 +1,36 @@
+"""Small logs with something to learn."""
+
+import numpy as np
+
+from bipcl import Interactions
+from bipcl.data.sequences import Sequences
+
+TINY = {"dim": 16, "intents": 8, "feed_forward": 32, "batch_size": 32, "negatives": 2, "max_history": 6}
+
+
+def sequences(*lists):
+    return Sequences.from_lengths([item for items in lists for item in items], [len(items) for items in lists])
+
+
+def ring_walks(users=200, items=100, seed=0):
+    """Each user walks round a ring of items, one or two places at a time."""
+    rng = np.random.default_rng(seed)
+    steps = (rng.integers(1, 3, rng.integers(4, 12)) for _ in range(users))
+    return {
+        f"u{user}": [f"i{at % items}" for at in rng.integers(items) + walk.cumsum()] for user, walk in enumerate(steps)
+    }
+
+
+def as_events(walks):
+    return Interactions.from_columns(
+        *zip(*((user, item) for user, walk in walks.items() for item in walk), strict=True)
+    )
+
+
+def write_split_folder(folder, walks):
+    lines = [" ".join([user, *walk]) + "\n" for user, walk in walks.items()]
+    tenth = len(lines) // 10
+    folder.mkdir(exist_ok=True)
+    for name, part in {"test": lines[:tenth], "valid": lines[tenth : 2 * tenth], "train": lines[2 * tenth :]}.items():
+        (folder / f"{name}.txt").write_text("".join(part))
+    return folder
