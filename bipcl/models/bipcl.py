@@ -55,7 +55,22 @@ PAPER_SETTINGS: dict[int, dict[str, Any]] = {
 }
 """What the paper sets for each of its data sets, by number of items."""
 
-DEFAULT_SETTINGS = {"cosine": True, "temperature": 0.1, "horizon": 3, "dropout": 0.3, "contrast_weight": 10.0}
+DEFAULT_SETTINGS = {
+    "cosine": True,
+    "temperature": 0.07,
+    "horizon": 3,
+    "window": 3,
+    "negatives": 4,
+    "intents": 64,
+    "feed_forward": 64,
+    "dropout": 0.15,
+    "contrast_weight": 10.0,
+    "contrast_batch": 32,
+    "learning_rate": 0.005,
+    "weight_decay": 0.05,
+    "patience": 5,
+    "least_gain": 0.01,
+}
 
 
 class Bipcl(Model):
@@ -75,9 +90,10 @@ class Bipcl(Model):
 
     @classmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
-        if name == "paper":
-            return PAPER_SETTINGS[min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))]
-        return DEFAULT_SETTINGS
+        nearest = min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))
+        # A larger catalogue learns more slowly and costs more to rank.
+        pace = {"validate_every": 100 * min(max(n_items // 10_000, 1), 10)}
+        return pace | (PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)
