@@ -18,15 +18,15 @@ class LayerNorm(nn.LayerNorm):
 
 
 class Dropout(nn.Dropout):
-    """On the CPU torch draws a 64-bit number for each element; this cuts four draws from one."""
+    """On the CPU torch draws 64 bits for each element. This draws 8, so the rate is rounded to 256ths."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (x.is_cpu and self.training and self.p):
             return super().forward(x)
-        words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
-        kept = draws.ge_(int(self.p * 2**16) - 2**15).to(x.dtype)
-        return x * kept.mul_(1 / (1 - self.p))
+        words = torch.empty(-(-x.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        dropped = min(round(self.p * 256), 255)
+        kept = words.view(torch.uint8)[: x.numel()].view(x.shape).ge_(dropped).to(x.dtype)
+        return (x * kept).mul_(256 / (256 - dropped))
 
 
 class Block(nn.Module):
@@ -40,7 +40,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         mixed = layout.attend(self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1)))
         x = x + self.dropout(self.attention_out(mixed))
-        return x + self.dropout(self.narrow(self.widen(self.feed_norm(x)).relu()))
+        return x + self.dropout(self.narrow(self.widen(self.feed_norm(x)).relu_()))
 
 
 class Encoder(nn.Module):

@@ -81,9 +81,14 @@ class Packed(Layout):
         return packed_attention(qkv, self.pairs)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
+        owners = self.places // weights.shape[1]
+        values = self.tokens(weights)
+        values[self.n_real :] = 0
+        places = torch.arange(len(states) + 1, dtype=torch.int32)
         offsets = F.pad(self.lengths.cumsum(0, dtype=torch.int32), (1, 0))
-        columns, values = torch.arange(self.n_real, dtype=torch.int32), self.tokens(weights)[: self.n_real]
-        return bk.propagate(bk.CsrGraph(offsets, columns, values, (len(weights), len(states))), states, hops=1)
+        sums = bk.CsrGraph(offsets, places[: self.n_real], values[: self.n_real], (len(weights), len(states)))
+        sums.transposed = bk.CsrGraph(places, owners.int(), values, sums.shape[::-1])
+        return bk.propagate(sums, states, hops=1)
 
 
 def distinct_items(items: Tensor, n_items: int) -> tuple[Tensor, Tensor]:

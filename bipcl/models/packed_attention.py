@@ -4,6 +4,7 @@ Dense attention would run thousands of tiny padded products. Here the (query, ke
 block-diagonal sparse matrix: a sampled product gives the scores, and `embedding_bag` mixes the values.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import bipcl_kernels as bk
-from bipcl_kernels.precision import sum_dtype
+from bipcl_kernels.precision import SAFE_EXPONENT, sum_dtype
+from bipcl_kernels.propagate.fallback import hop
 
 
 class Pairs(NamedTuple):
@@ -51,7 +53,7 @@ class Pairs(NamedTuple):
         return torch.sparse.sampled_addmm(pattern, left, right.T, alpha=scale, out=pattern).values()
 
     def mix(self, weights: Tensor, rows: Tensor) -> Tensor:
-        return bk.propagate(self.matrix(weights), rows, hops=1)
+        return hop(self.matrix(weights), rows)
 
     def per_query(self, values: Tensor, reduction: str) -> Tensor:
         """For each pair, the reduction of the values of its query's pairs."""
@@ -74,9 +76,10 @@ class _PackedAttention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, pairs: Pairs) -> Tensor:
         n_tokens, _, heads, size = qkv.shape
         queries, keys, values = _copy_as(qkv.permute(1, 2, 0, 3), sum_dtype(qkv)).view(3, -1, size)
-        weights = pairs.dots(queries, keys, size**-0.5)
-        weights = weights.sub_(pairs.per_query(weights, "max")).exp_()
-        weights /= pairs.per_query(weights, "sum")
+        weights = pairs.dots(queries, keys, size**-0.5 * math.log2(math.e))
+        if weights.abs().max() > SAFE_EXPONENT:
+            weights -= pairs.per_query(weights, "max")
+        weights /= pairs.per_query(weights.exp2_(), "sum")
         ctx.save_for_backward(queries, keys, values, weights)
         ctx.pairs, ctx.heads = pairs, heads
         mixed = pairs.mix(weights, values).view(heads, n_tokens, size)

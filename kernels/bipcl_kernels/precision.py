@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .checks import autocast_is_on
 
+SAFE_EXPONENT = 40
+"""A softmax of base-2 logits within ±this needs no shift by their maximum."""
+
 
 @functools.cache
 def has_fast_bfloat16(device: torch.device) -> bool:

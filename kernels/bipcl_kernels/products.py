@@ -8,10 +8,13 @@ ONEDNN_MIN_WORK = 1 << 23
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """left @ right, for matrices (into `out`, if given) or batches of them."""
+    """left @ right, for matrices or batches of them."""
+    if left.ndim == 3 and left.shape[0] > 1:
+        return torch.bmm(left, right, out=out)
     if left.ndim == 3:
-        return product(left[0], right[0])[None] if len(left) == 1 else torch.bmm(left, right)
-    if _suits_onednn(left, right):
+        return product(left[0], right[0], None if out is None else out[0])[None]
+    # oneDNN allocates its result. A wide one would cost more in page faults than the product gains.
+    if (out is None or left.shape[1] > right.shape[1]) and _suits_onednn(left, right):
         result = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
         return result if out is None else out.copy_(result)
     return torch.mm(left, right, out=out)

@@ -9,16 +9,7 @@ from hypothesis import strategies as st
 import bipcl_kernels as bk
 from bipcl_kernels.contrast import fallback
 from bipcl_kernels.info_nce import reference
-from tests.support.ops import DTYPES, TARGETS, Target, assert_matches, moved, relative_error, results
-
-
-@pytest.fixture(params=[*TARGETS, pytest.param("strips", id="cpu-torch-in-strips")])
-def target(request, monkeypatch, poisoned_memory):
-    """Also the route that the fallback takes for large inputs."""
-    if request.param != "strips":
-        return request.param
-    monkeypatch.setattr(fallback, "SMALL_ELEMENTS", 0)
-    return Target("cpu", "torch")
+from tests.support.ops import DTYPES, assert_matches, moved, relative_error, results
 
 
 def make_views(*shape):

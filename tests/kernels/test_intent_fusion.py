@@ -41,7 +41,7 @@ def test_widest_rows(target):
 
 
 def test_weight_gradients_over_several_spans_and_chunks(target, monkeypatch):
-    monkeypatch.setattr(fallback, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(fallback, "CHUNK_BYTES", 1)
     check(target, make_inputs((300,), 16, 5))
 
 
@@ -71,7 +71,7 @@ def test_gradient_through_one_output_alone(target, output):
     )
 
 
-@given(st.integers(0, 300), st.integers(1, 300), st.integers(2, 600))
+@given(st.integers(0, 3000), st.integers(1, 300), st.integers(2, 600))
 def test_fallback_on_any_shape(rows, dim, intents):
     torch.manual_seed(rows)
     assert_matches(bk.intent_fusion, reference.intent_fusion, make_inputs((rows,), dim, intents))

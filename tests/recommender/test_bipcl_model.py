@@ -175,3 +175,12 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 def test_paper_preset_follows_the_nearest_of_its_data_sets():
     assert Bipcl.preset("paper", 12_100)["window"] == 3
     assert Bipcl.preset("paper", 2_000_000)["negatives"] == 50
+
+
+@pytest.mark.parametrize("spread", [1, 30])
+def test_packed_attention_equals_padded_even_for_huge_scores(spread):
+    present = torch.ones(8, 8).tril().bool()
+    packed, padded = layout.Packed(present), layout.Padded(present)
+    qkv = spread * torch.randn(64, 3, 2, 4, dtype=torch.float64)
+    real = slice(packed.n_real)
+    torch.testing.assert_close(packed.attend(qkv[packed.places])[real], padded.attend(qkv)[packed.places][real])

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import pytest
 import torch
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -12,14 +11,6 @@ DTYPES = [torch.float32, *HALVES]
 class Target(NamedTuple):
     device: str
     backend: str
-
-
-TARGETS = [
-    pytest.param(Target("cpu", "torch"), id="cpu-torch"),
-    pytest.param(Target("cpu", "triton"), id="interpreter", marks=pytest.mark.interpreter),
-    pytest.param(Target("cuda", "torch"), id="cuda-torch", marks=pytest.mark.gpu),
-    pytest.param(Target("cuda", "triton"), id="cuda-triton", marks=pytest.mark.gpu),
-]
 
 
 def results(function, inputs, dtype, device="cpu"):

@@ -6,21 +6,19 @@ again if the weights turn out to differ. Tiles are [groups, keys, queries], the 
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..precision import product_dtype, sum_dtype
+from ..precision import SAFE_EXPONENT, product_dtype, sum_dtype
 from ..products import add_product, product
 from .problem import SMALLEST_NORM, Problem
 
 SMALL_ELEMENTS = 1 << 18
 TILE_ELEMENTS = 1 << 20
-STRIP_QUERIES = 256
+STRIP_QUERIES = 512
 MAX_STRIP_ELEMENTS = 1 << 25
-SAFE_EXPONENT = 40  # Base-2 logits within ±this need no shift by their maximum.
 
 
 def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor | None, ...]:
@@ -88,8 +86,8 @@ def _by_strips(
     queries, positives = queries.to(wide), keys[:, :n_queries].to(wide)
     losses = queries.new_empty(queries.shape[:2])
     gradients = (torch.empty_like(queries), torch.zeros_like(keys, dtype=wide)) if training else ()
-    strip = _Strip(keys[:, problem.first_negative :].to(work), problem, training)
-    for groups, rows in strip.cuts(n_queries):
+    strip = _Strip(keys[:, problem.first_negative :].to(work), n_queries, problem, training)
+    for groups, rows in strip.cuts:
         own_queries, own_keys = queries[groups, rows], positives[groups, rows]
         own, rest, pull = strip.softmax(own_queries, own_keys, groups, rows)
         losses[groups, rows] = F.softplus(rest.log().sub_(own, alpha=math.log(2)))
@@ -105,24 +103,28 @@ def _by_strips(
 
 
 class _Strip:
-    """Holds the exponentiated logits of the current strip."""
+    """Holds the exponentiated logits of the current strip. Small groups share a strip."""
 
-    def __init__(self, negatives: Tensor, problem: Problem, training: bool) -> None:
+    def __init__(self, negatives: Tensor, n_queries: int, problem: Problem, training: bool) -> None:
         self.negatives, self.problem, self.training = negatives, problem, training
         self.scale = math.log2(math.e) / problem.temperature
         self.needs_shift = not (problem.normalize and self.scale <= SAFE_EXPONENT)
-        # By first key. A tile is freed only when its successor exists, which keeps the heap from shrinking.
-        self.tiles: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.tiles: list[tuple[int, Tensor, Tensor | None]] = []  # First key, exponentials, and their shift.
 
-    def cuts(self, n_queries: int) -> Iterator[tuple[slice, slice]]:
-        """Each strip's groups and queries. Small groups share a strip."""
-        n_groups, width = len(self.negatives), max(self.negatives.shape[1], 1)
-        height = max(1, min(n_queries, max(STRIP_QUERIES, TILE_ELEMENTS // width), MAX_STRIP_ELEMENTS // width))
-        depth = max(1, TILE_ELEMENTS // (height * width))
-        self.tile_keys = max(1, TILE_ELEMENTS // height)
-        for group in range(0, n_groups, depth):
-            for row in range(0, n_queries, height):
-                yield slice(group, group + depth), slice(row, min(row + height, n_queries))
+        n_groups, width = len(negatives), max(negatives.shape[1], 1)
+        self.height = max(1, min(n_queries, max(STRIP_QUERIES, TILE_ELEMENTS // width), MAX_STRIP_ELEMENTS // width))
+        self.depth = max(1, min(n_groups, TILE_ELEMENTS // (self.height * width)))
+        self.tile_keys = max(1, TILE_ELEMENTS // self.height)
+        kept_keys = width if training else min(width, self.tile_keys)
+        self.room = negatives.new_empty(self.depth * self.height * kept_keys)
+        self.cuts = [
+            (slice(group, group + self.depth), slice(row, min(row + self.height, n_queries)))
+            for group in range(0, n_groups, self.depth)
+            for row in range(0, n_queries, self.height)
+        ]
+        # Transposing the keys pays when several strips use them.
+        parts = [keys.mT for keys in negatives.split(self.tile_keys, dim=1)]
+        self.transposed = [part.contiguous() for part in parts] if training and n_queries > self.height else parts
 
     def softmax(
         self, queries: Tensor, positives: Tensor, groups: slice, rows: slice
@@ -134,9 +136,11 @@ class _Strip:
             return torch.zeros_like(own), torch.zeros_like(own), torch.zeros_like(queries)
         scaled, rest, pull = scaled.to(negatives.dtype).mT, torch.zeros_like(own), None
         shift = own.to(negatives.dtype)[:, None] if self.needs_shift else None
-        for start in range(0, negatives.shape[1], self.tile_keys):
+        self.tiles.clear()
+        for start, transposed in zip(range(0, negatives.shape[1], self.tile_keys), self.transposed, strict=True):
             keys = negatives[:, start : start + self.tile_keys]
-            tile = product(keys, scaled)
+            shape, offset = (*keys.shape[:2], own.shape[1]), start * own.numel() if self.training else 0
+            tile = product(keys, scaled, out=self.room[offset : offset + math.prod(shape)].view(shape))
             _mask(tile, groups, rows, self.problem.first_negative + start, self.problem)
             if shift is not None:
                 previous, shift = shift, torch.maximum(shift, tile.amax(1, keepdim=True))
@@ -146,15 +150,15 @@ class _Strip:
                     rest, pull = rest * decay[:, 0], None if pull is None else pull * decay
             rest += tile.exp2_().sum(1)
             if self.training:
-                pull = add_product(pull, keys.mT, tile, own.dtype)
-                self.tiles[start] = tile, shift
+                pull = add_product(pull, transposed[groups], tile, own.dtype)
+                self.tiles.append((start, tile, shift))
         self.shift = shift
         return own if shift is None else own - shift[:, 0], rest, None if pull is None else pull.mT.to(own.dtype)
 
     def push(self, queries: Tensor, grad_negatives: Tensor) -> None:
         """Adds Σ e · query to each negative's gradient."""
         narrow = queries.to(self.negatives.dtype)
-        for start, (tile, shift) in self.tiles.items():
+        for start, tile, shift in self.tiles:
             factors = narrow
             if shift is not None and self.shift is not None and shift is not self.shift:
                 factors = (queries * _ratio(shift, self.shift, queries.dtype).mT).to(tile.dtype)

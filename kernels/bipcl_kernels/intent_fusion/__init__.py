@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from ..backends import choose_backend, triton_row_obstacle
 from ..checks import check_count, check_shape, matching_floats
 from ..precision import without_autocast
-from . import fallback
+from . import fallback, reference
 
 
 def intent_fusion(
@@ -37,6 +37,8 @@ def intent_fusion(
         from . import kernel
 
         implementation = kernel
+    elif fallback.is_small(x, prototypes.shape[1]):
+        return reference.intent_fusion(x, prototypes, gate_weight)
     rows = x if x.ndim == 2 else x.reshape(-1, dim)
     h, z = _IntentFusion.apply(rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), implementation)
     return (h, z) if x.ndim == 2 else (h.view(x.shape), z.view(x.shape))
