@@ -20,7 +20,7 @@ from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 from bipcl_kernels.topk_scores.reference import topk_scores
 
 from ..data.graph import cooccurrence_graph
-from .logs import PAPER_SIZES, generate_split
+from .logs import SIZES, generate_split
 
 OURS = "bipcl"
 Randn = Callable[..., Tensor]
@@ -86,7 +86,7 @@ def sampled_softmax_case(randn: Randn, n: int, m: int, d: int) -> Case:
 
 
 def propagate_case(randn: Randn, graph: str, rows: int | None = None) -> Case:
-    size = PAPER_SIZES[graph]
+    size = SIZES[graph]
     x = randn(size.items, 64)
     csr = cooccurrence_graph(generate_split(size).train, size.items, 3 if graph == "beauty" else 5).to(x.device)
     chosen = None if rows is None else torch.randint(size.items, (rows,), device=x.device)

@@ -1,4 +1,4 @@
-"""Generated event logs of the paper's five sizes. They are for timing; accuracy on them says nothing of real data."""
+"""Generated event logs of the paper's sizes. They are for timing; accuracy on them says nothing of real data."""
 
 from typing import NamedTuple
 
@@ -17,12 +17,13 @@ class Size(NamedTuple):
     events: int
 
 
-PAPER_SIZES = {
+SIZES = {
     "beauty": Size(22_363, 12_101, 198_502),
     "yelp": Size(19_242, 14_142, 201_237),
     "retailrocket": Size(33_708, 81_635, 356_840),
     "gowalla": Size(165_506, 174_605, 2_061_264),
     "books": Size(603_668, 367_982, 8_898_041),
+    "books-tenth": Size(60_367, 36_798, 889_804),
 }
 
 

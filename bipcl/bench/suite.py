@@ -14,7 +14,7 @@ from bipcl_kernels.precision import has_fast_bfloat16
 from ..data.sources import load_split
 from ..errors import unknown_name
 from .cases import CASES
-from .logs import PAPER_SIZES, generate_split
+from .logs import SIZES, generate_split
 from .measure import describe_machine, peak_bandwidth, peak_flops
 from .ops import bench_op
 from .steps import bench_step
@@ -54,14 +54,14 @@ def _ops(op: str, device: torch.device, dtypes: list[torch.dtype], full: bool) -
 
 def _steps(data: Sequence[str], device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in data or (PAPER_SIZES if full else ["beauty"]):
+        for name in data or (SIZES if full else ["beauty"]):
             yield pool.submit(_step_on, name, device).result()
 
 
 def _step_on(name: str, device: torch.device) -> dict[str, Any]:
     seconds = 4 if device.type == "cpu" else 1
-    if name in PAPER_SIZES:
-        return bench_step(f"{name} (generated)", generate_split(PAPER_SIZES[name]), device, seconds)
+    if name in SIZES:
+        return bench_step(f"{name} (generated)", generate_split(SIZES[name]), device, seconds)
     split = load_split(name)
     return bench_step(Path(name).name, split.in_catalogue(split.trained_items()), device, seconds)
 
