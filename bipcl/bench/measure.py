@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import platform
 import statistics
 import time
@@ -47,6 +48,7 @@ def extra_bytes(work: Callable[[], list[torch.Tensor]], device: torch.device) ->
         before, results = torch.cuda.memory_allocated(device), work()
         peak = torch.cuda.max_memory_allocated(device) - before
     else:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             results = work()
         assert profile.kineto_results is not None

@@ -14,6 +14,8 @@ class Linear(nn.Linear):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu:  # Only there may the weights be wider than the input.
+            return super().forward(x)
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype))
 
 

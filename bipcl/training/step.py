@@ -20,6 +20,7 @@ class Step:
     def __init__(self, model: Model, train: Sequences) -> None:
         settings, device = model.settings, model.item_vectors.device
         self.model = model
+        _keep_freed_memory()
         self.sampler = BatchSampler(train, model.n_items, settings, device)
         self.dtype = activation_dtype(settings.precision, device)
         self.optimizer = torch.optim.AdamW(
@@ -85,3 +86,11 @@ def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
         return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
     return getattr(torch, precision)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns free memory beyond twice the largest block that it has unmapped, counting blocks up to 32 MiB.
+
+    One such block, never touched, stops it from returning a step's activations and faulting them in again.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
