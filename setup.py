@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["bipcl", "bipcl.*"]) + find_packages("kernels"),
     package_dir={"bipcl": "bipcl", "bipcl_kernels": "kernels/bipcl_kernels"},
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed", "*.html"]},
 )

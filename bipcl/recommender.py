@@ -1,6 +1,6 @@
-"""The public face: fit, evaluate, recommend, save and load."""
+"""The public face: fit, evaluate, recommend, explain, save and load."""
 
-import dataclasses
+import contextlib
 import json
 import os
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,22 +10,32 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
+
+import bipcl_kernels as bk
 
 from .data.sequences import Sequences
-from .data.sources import Data, load_split
-from .data.split import Holdout, Split
+from .data.sources import Data, events_of, load_data
 from .devices import choose_device
 from .errors import InputError, unknown_name
-from .evaluation.metrics import evaluate
+from .evaluation.report import render_report
+from .evaluation.saved import judge_saved
 from .models import MODELS
-from .models.base import PRESETS, Model
+from .models.base import PRESETS
+from .serving.explain import Explanation, explain
+from .serving.export import export
 from .serving.fitted import Fitted
-from .serving.rankers import ModelRanker, PopularRanker, Ranker
+from .serving.rankers import ModelRanker
 from .serving.storage import write_atomically
-from .training.trainer import Trainer
+from .serving.tables import as_frame, write_frames
+from .training import fitting
+from .training.run_folder import RunFolder
 
-VALIDATION_USERS = 5000
-"""Early stopping looks at no more users than this. Reported figures use all."""
+Folder = str | os.PathLike[str]
+Ids = Iterable[Hashable]
+
+WRITTEN_ROWS = 1 << 19
+"""How many rows of recommendations are held at a time on their way to a file."""
 
 
 class Recommender:
@@ -47,15 +57,14 @@ class Recommender:
         device: str | None = None,
         **settings: Any,
     ) -> None:
-        if model not in MODELS:
+        if model not in list(MODELS):
             raise unknown_name("model", model, MODELS)
         if preset not in PRESETS:
             raise unknown_name("preset", preset, PRESETS)
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise InputError(f"The seed must be a whole number from 0 to 2^63 − 1, got {seed!r}.")
         MODELS[model].settings_type.of(settings)
-        self.model_name, self.preset, self.seed, self.overrides = model, preset, seed, settings
-        self.device = choose_device(device)
+        self.recipe = fitting.Recipe(model, preset, seed, choose_device(device), settings)
         self._fitted: Fitted | None = None
 
     @property
@@ -69,105 +78,168 @@ class Recommender:
         """The figures of the run that made this model; `save` writes them to metrics.json."""
         return self.fitted.metrics
 
-    def fit(self, data: Data, *, progress: bool = True) -> Self:
-        """Trains until validation stops improving. `data` is Interactions, a split folder or a data set's name."""
-        split = load_split(data)
-        split = split.in_catalogue(split.trained_items())
-        n_items, model_type = len(split.events.item_ids), MODELS[self.model_name]
-        settings = model_type.settings_type.of(model_type.preset(self.preset, n_items) | self.overrides)
-        popular = PopularRanker.of(split.train, n_items)
-        valid = split.valid.sample(VALIDATION_USERS)
+    def fit(
+        self,
+        data: Data,
+        *,
+        out: Folder | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        tensorboard: bool = False,
+        progress: bool = True,
+    ) -> Self:
+        """Trains until validation stops improving. `data` is Interactions, a file, a split folder or a name.
 
-        def validate(model: Model) -> float:
-            choices = [False] if split.papers_protocol else _filter_choices(valid)
-            return max(_recall(ModelRanker(model, popular), valid, choice) for choice in choices)
+        With `out`, a checkpoint is kept there at each validation and the model is saved there. A run that is
+        already there is continued with `resume`, replaced with `overwrite`, and otherwise left alone.
+        """
+        if out is None and (resume or tensorboard):
+            raise InputError("resume and tensorboard need a folder: pass out.")
+        folder = None if out is None else RunFolder(Path(out), resume, overwrite, tensorboard)
+        loaded = load_data(data)
+        with folder.claimed() if folder else contextlib.nullcontext():
+            self._fitted = fitting.fit(self.recipe, loaded, folder, progress)
+            if out is not None:
+                self.save(out)
+        return self
 
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), torch.enable_grad():
-            torch.manual_seed(self.seed)
-            trainer = Trainer(model_type(n_items, settings).to(self.device), split.train, validate)
-            ranker = ModelRanker(trainer.run(progress), popular)
-        filter_seen = max(_filter_choices(valid), key=lambda choice: _recall(ranker, valid, choice))
-        self._fitted = Fitted(self.model_name, self.preset, self.seed, ranker, split.events, filter_seen, {})
-        run = dataclasses.asdict(trainer.progress)
-        run |= {"train_seconds": run.pop("seconds"), "precision": str(trainer.step.dtype).removeprefix("torch.")}
-        self.metrics.update(self._judge(split) | run | {"device": str(self.device)})
+    def update(
+        self, data: Data, *, append: bool | None = None, steps: int | None = None, progress: bool = True
+    ) -> Self:
+        """Goes on training on a newer log, which may bring new users and items.
+
+        `append` says whether the log holds only new events or is the whole log again; by default its overlap with
+        the known events decides. `steps` defaults to a tenth of the first training.
+        """
+        if steps is not None:
+            _check_count("steps", steps)
+        self._fitted = fitting.update(self.recipe, self.fitted, events_of(load_data(data)), append, steps, progress)
         return self
 
     def evaluate(self, data: Data, *, filter_seen: bool | None = None) -> dict[str, Any]:
-        """The `valid` and `test` metrics on `data`, split as `fit` splits it, and those of the `baselines`."""
-        split = load_split(data).in_catalogue(self.fitted.events.item_ids)
-        if len(split.events) == 0:
-            raise InputError("The model knows none of the items in this data.")
-        return self._judge(split, filter_seen)
+        """`valid`, `test` and `baselines` on `data`, split as `fit` splits it. Learnt events are never targets."""
+        return judge_saved(self.fitted, load_data(data), filter_seen)
 
     def recommend(
         self,
-        users: Iterable[Hashable] | None = None,
+        users: Ids | None = None,
         *,
-        histories: Mapping[Any, Iterable[Hashable]] | None = None,
+        histories: Mapping[Any, Ids] | None = None,
         k: int = 20,
         filter_seen: bool | None = None,
+        allow: Ids | None = None,
+        block: Ids | None = None,
     ) -> pd.DataFrame:
         """The best `k` items for known `users`, or for `histories` of item ids, oldest first.
 
         Returns the columns user_id, item_id, score, rank (from 1) and source. Unknown items in a history are
         skipped; if none is left, the most popular items come back, with source "popular" in place of "model".
         `filter_seen` removes the history's own items, and by default does what was better on validation.
+        Only items in `allow`, and none in `block`, are returned.
         """
-        if (users is None) == (histories is None):
+        if users is None and histories is None:
             raise InputError("Pass either users or histories.")
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise InputError(f"k must be a whole number of at least 1, got {k!r}.")
-        fitted = self.fitted
-        names, sequences = fitted.known_users(users) if histories is None else fitted.encode(histories)
-        scores, items = fitted.ranker.rank(
-            sequences, int(k), fitted.filter_seen if filter_seen is None else filter_seen
-        )
-        return _as_frame(names, fitted.events.item_ids, sequences, scores, items)
+        return self._table(self._ranker(allow, block), *self._whom(users, histories), k, filter_seen)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model and metrics.json. The folder includes every user's history."""
+    def write_recommendations(
+        self,
+        path: Folder,
+        users: Ids | None = None,
+        *,
+        histories: Mapping[Any, Ids] | None = None,
+        k: int = 20,
+        filter_seen: bool | None = None,
+        allow: Ids | None = None,
+        block: Ids | None = None,
+    ) -> None:
+        """The same table, by default for all known users, to a .parquet or .csv file in bounded memory."""
+        _check_count("k", k)
+        ranker, (names, sequences) = self._ranker(allow, block), self._whom(users, histories)
+        size = max(1, WRITTEN_ROWS // min(k, ranker.model.n_items))
+        chunks = np.split(np.arange(len(names)), range(size, len(names), size))
+        write_frames(Path(path), (self._table(ranker, names[at], sequences.take(at), k, filter_seen) for at in chunks))
+
+    def similar_items(self, items: Ids, k: int = 20) -> pd.DataFrame:
+        """For each item, the `k` others with the closest vectors: item_id, similar_id, score (the cosine), rank."""
+        _check_count("k", k)
+        item_ids, vectors = self.fitted.events.item_ids, F.normalize(self.fitted.ranker.model.item_vectors, dim=1)
+        codes = self.fitted.known_items(items)
+        own = torch.tensor(codes, dtype=torch.int64, device=vectors.device)
+        scores, best = bk.topk_scores(vectors[own], vectors, int(k), exclude=(torch.arange(len(own)).to(own), own))
+        table = as_frame(item_ids[codes], item_ids, (scores.cpu().numpy(), best.cpu().numpy()), np.ones(len(own), bool))
+        return table.drop(columns="source").rename(columns={"user_id": "item_id", "item_id": "similar_id"})
+
+    def explain(
+        self,
+        item: Hashable | None = None,
+        *,
+        user: Hashable | None = None,
+        history: Ids | None = None,
+        intents: int = 5,
+    ) -> Explanation:
+        """Which events and intents stand behind the score of `item`, by default the first recommendation."""
+        if (user is None) == (history is None):
+            raise InputError("Pass either user or history.")
+        _check_count("intents", intents)
+        fitted = self.fitted
+        _, sequences = fitted.known_users([user]) if history is None else fitted.encode({"": history})
+        if not len(sequences.items):
+            raise InputError("The model knows no item of this history, so it would recommend popular items.")
+        code = (
+            fitted.ranker.rank(sequences, 1, fitted.filter_seen)[1][0, 0]
+            if item is None
+            else fitted.known_items([item])[0]
+        )
+        if code < 0:
+            raise InputError("This history has seen every item. Name the item to explain.")
+        return explain(fitted, sequences.items.tolist(), code, intents)
+
+    def export(self, folder: Folder) -> None:
+        """Writes item_vectors.npy, item_ids.json and user_encoder.onnx."""
+        export(self.fitted, Path(folder))
+
+    def save(self, folder: Folder) -> None:
+        """Writes the model, metrics.json and report.html. The folder includes every user's history."""
         self.fitted.save(Path(folder))
         write_atomically(Path(folder) / "metrics.json", json.dumps(self.metrics, indent=2).encode())
+        write_atomically(Path(folder) / "report.html", render_report(self.fitted).encode())
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], *, device: str | None = None) -> Self:
+    def load(cls, folder: Folder, *, device: str | None = None) -> Self:
         fitted = Fitted.load(Path(folder), choose_device(device))
-        settings = dataclasses.asdict(fitted.ranker.model.settings)
+        settings = vars(fitted.ranker.model.settings)
         recommender = cls(fitted.model_name, fitted.preset, seed=fitted.seed, device=device, **settings)
         recommender._fitted = fitted
         return recommender
 
-    def _judge(self, split: Split, filter_seen: bool | None = None) -> dict[str, Any]:
-        filtered = self.fitted.filter_seen and not split.papers_protocol if filter_seen is None else filter_seen
+    def _whom(self, users: Ids | None, histories: Mapping[Any, Ids] | None) -> tuple[pd.Index, Sequences]:
+        if users is not None and histories is not None:
+            raise InputError("Pass either users or histories.")
+        if histories is not None:
+            return self.fitted.encode(histories)
+        return (
+            (self.fitted.events.user_ids, self.fitted.events.sequences)
+            if users is None
+            else self.fitted.known_users(users)
+        )
 
-        def figures(ranker: Ranker) -> dict[str, dict[str, float]]:
-            return {"valid": evaluate(ranker, split.valid, filtered), "test": evaluate(ranker, split.test, filtered)}
+    def _ranker(self, allow: Ids | None, block: Ids | None) -> ModelRanker:
+        fitted = self.fitted
+        if allow is None and block is None:
+            return fitted.ranker
+        allowed = np.full(len(fitted.events.item_ids), allow is None)
+        allowed[fitted.item_codes(() if allow is None else allow, "allow")] = True
+        allowed[fitted.item_codes(() if block is None else block, "block")] = False
+        return fitted.ranker.among(np.flatnonzero(allowed))
 
-        ranker = self.fitted.ranker
-        baselines = {"most popular": figures(ranker.popular)}
-        return {"model": self.model_name, "filter_seen": filtered, **figures(ranker), "baselines": baselines}
-
-
-def _filter_choices(valid: Holdout) -> list[bool]:
-    """Removing seen items can only hurt where people come back to them."""
-    return [True, False] if valid.repeats_history() else [True]
-
-
-def _recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
-    return evaluate(ranker, holdout, filter_seen, cutoffs=(20,))["recall@20"]
-
-
-def _as_frame(names: pd.Index, item_ids: pd.Index, histories: Sequences, scores: Any, items: Any) -> pd.DataFrame:
-    rows, places = np.nonzero(items >= 0)
-    columns = {
-        "user_id": names.take(rows),
-        "item_id": item_ids.take(items[rows, places]),
-        "score": scores[rows, places].astype(np.float32),
-        "rank": places + 1,
-        "source": _SOURCES.take((histories.lengths[rows] > 0).astype(np.intp)),
-    }
-    return pd.DataFrame(columns, copy=False)
+    def _table(
+        self, ranker: ModelRanker, names: pd.Index, histories: Sequences, k: int, filter_seen: bool | None
+    ) -> pd.DataFrame:
+        _check_count("k", k)
+        ranking = ranker.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)
+        return as_frame(names, self.fitted.events.item_ids, ranking, histories.lengths > 0)
 
 
-_SOURCES = pd.Index(["popular", "model"])
+def _check_count(name: str, value: int) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, got {value!r}.")

@@ -19,6 +19,9 @@ def bounded(default: Any, least: float = 0, below: float = math.inf) -> Any:
 class Settings:
     """docs/settings.md explains each. A saved model that lacks a field gets its default, so defaults never change."""
 
+    split: Literal["last", "users", "time"] = "last"
+    seen: Literal["auto", "keep", "remove"] = "auto"
+    refit: bool = True
     max_history: int = bounded(20, 1, 513)
     batch_size: int = bounded(256, 1)
     negatives: int = bounded(10, 1)

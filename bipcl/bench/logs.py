@@ -8,7 +8,7 @@ import scipy.special
 
 from ..data.interactions import Interactions
 from ..data.sequences import Sequences
-from ..data.split import Split, split_given_users
+from ..data.split import Split, split_by_users
 
 
 class Size(NamedTuple):
@@ -57,5 +57,6 @@ def generate_log(size: Size, seed: int = 0) -> Interactions:
 def generate_split(size: Size) -> Split:
     """Users split 8:1:1, with the whole catalogue in shuffled order, as training numbers it."""
     events = generate_log(size)
-    split = split_given_users(events, *np.split(np.arange(size.users), [size.users * 8 // 10, size.users * 9 // 10]))
+    valid, test = np.array_split(np.arange(size.users * 8 // 10, size.users), 2)
+    split = split_by_users(events, valid, test)
     return split.in_catalogue(events.item_ids[np.random.default_rng(0).permutation(size.items)])

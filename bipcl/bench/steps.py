@@ -84,7 +84,7 @@ def _test_of(model: Bipcl, ranker_type: type[ModelRanker], split: Split) -> Work
 
     def test() -> None:
         model.eval().refresh()
-        evaluate(ranker, split.test, filter_seen=False)
+        evaluate(ranker, split.test, model.n_items, filter_seen=False)
         model.train()
 
     return test

@@ -1,5 +1,6 @@
 """The `bipcl` command."""
 
+import importlib
 import sys
 
 from ..errors import InputError
@@ -9,13 +10,13 @@ from .parser import make_parser
 def main(argv: list[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
-        from . import commands  # Imports torch, so only after --help and usage errors are out of the way.
-
-        getattr(commands, arguments.command)(arguments)
+        # Imported late, so that --help and usage errors do not wait for torch.
+        home = importlib.import_module(".inspection" if arguments.command == "inspect" else ".commands", __name__)
+        getattr(home, arguments.command)(arguments)
     except (InputError, OSError) as error:
         print(f"bipcl: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("bipcl: interrupted", file=sys.stderr)
+        print("bipcl: interrupted" + "; --resume continues" * (arguments.command == "train"), file=sys.stderr)
         return 130
     return 0

@@ -2,66 +2,113 @@
 
 import json
 import sys
-import tempfile
 from argparse import Namespace
+from typing import Any
+
+import pandas as pd
 
 from ..data.demo import TERMS, demo_titles
-from ..data.sources import load_split
+from ..data.interactions import Interactions
+from ..data.sources import Data, events_of, load_data
 from ..devices import choose_device
 from ..errors import InputError
 from ..evaluation.table import format_table
 from ..recommender import Recommender
-from ..serving.storage import DESCRIPTION
+from ..training.run_folder import RunFolder
+from .config import reading_options, training_options
+from .inspection import describe
 
 
 def train(arguments: Namespace) -> None:
-    settings = dict(arguments.set)
-    if arguments.max_steps is not None:
-        settings["max_steps"] = arguments.max_steps
-    for name in settings.keys() & {"model", "preset", "seed", "device"}:
-        raise InputError(f"Use --{name}, not --set {name}=….")
-    recommender = Recommender(
-        arguments.model, arguments.preset, seed=arguments.seed, device=arguments.device, **settings
-    )
-    if (arguments.out / DESCRIPTION).exists() and not arguments.overwrite:
-        raise InputError(f"{arguments.out} already holds a model. Choose another --out, or pass --overwrite.")
-    split = load_split(arguments.data)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=arguments.out).close()  # A folder that cannot be written fails now, not after training.
-
-    print(f"{TERMS}\n{split.events}" if arguments.data == "demo" else split.events)
-    recommender.fit(split).save(arguments.out)
-    metrics = recommender.metrics
-    print(format_table(metrics))
-    print(f"{metrics['steps']:,} steps of {metrics['step_ms']:.1f} ms in {metrics['train_seconds']:.0f} s.")
-    print(f"Saved in {arguments.out}.")
+    options, reading = training_options(arguments)
+    recommender = Recommender(**options)
+    if arguments.data == "demo":
+        print(TERMS)
+    folder = {name: getattr(arguments, name) for name in ("out", "resume", "overwrite", "tensorboard")}
+    _show_run(recommender.fit(_announced(arguments.data, reading), **folder), arguments)
     if arguments.data == "demo":
         _show_demo_example(recommender)
 
 
+def update(arguments: Namespace) -> None:
+    recommender, data = _load(arguments), _announced(arguments.data, reading_options(arguments))
+    folder = RunFolder(arguments.out, overwrite=arguments.overwrite)
+    with folder.claimed():
+        recommender.update(data, append=arguments.append, steps=arguments.steps).save(arguments.out)
+        folder.forget_checkpoint()
+    _show_run(recommender, arguments)
+
+
 def evaluate(arguments: Namespace) -> None:
-    recommender = Recommender.load(arguments.folder, device=arguments.device)
-    metrics = recommender.evaluate(arguments.data, filter_seen=arguments.filter_seen)
+    recommender = _load(arguments)
+    metrics = recommender.evaluate(
+        load_data(arguments.data, **reading_options(arguments)), filter_seen=arguments.filter_seen
+    )
     print(json.dumps(metrics, indent=2) if arguments.json else format_table(metrics))
 
 
 def recommend(arguments: Namespace) -> None:
-    recommender = Recommender.load(arguments.folder, device=arguments.device)
-    histories = None
-    if arguments.history is not None:
-        histories = {"guest": arguments.history}
-        if skipped := len(arguments.history) - len(recommender.fitted.encode(histories)[1].items):
+    if arguments.all_users and not arguments.out:
+        raise InputError("--all-users needs --out FILE.")
+    recommender = _load(arguments)
+    options = {name: getattr(arguments, name) for name in ("users", "k", "filter_seen", "allow", "block")}
+    if arguments.histories:
+        log = Interactions.read(arguments.histories, **reading_options(arguments))
+        ids = log.item_ids.to_numpy()
+        options["histories"] = {user: ids[log.sequences[at]] for at, user in enumerate(log.user_ids)}
+    elif arguments.history is not None:
+        options["histories"] = {"guest": arguments.history}
+        if skipped := len(arguments.history) - len(recommender.fitted.item_codes(arguments.history, "--history")):
             print(f"bipcl: the model does not know {skipped} of the history's items", file=sys.stderr)
-    table = recommender.recommend(
-        arguments.users, histories=histories, k=arguments.k, filter_seen=arguments.filter_seen
-    )
-    print(table.to_string(index=False) if len(table) else "No item is left to recommend.")
+    if arguments.out:
+        recommender.write_recommendations(arguments.out, **options)
+    else:
+        _show(recommender.recommend(**options))
+
+
+def similar(arguments: Namespace) -> None:
+    _show(_load(arguments).similar_items(arguments.items, arguments.k))
+
+
+def explain(arguments: Namespace) -> None:
+    explanation = _load(arguments).explain(arguments.item, user=arguments.user, history=arguments.history)
+    print(f"Item {explanation.item_id} scores {explanation.score:.4f}.\n\nWithout each event it would be lower by:")
+    _show(explanation.history)
+    print("\nThe intents that add most:")
+    _show(explanation.intents)
+
+
+def export(arguments: Namespace) -> None:
+    _load(arguments).export(arguments.out)
+    print(f"Wrote item_vectors.npy, item_ids.json and user_encoder.onnx to {arguments.out}.")
 
 
 def bench(arguments: Namespace) -> None:
     from ..bench import suite
 
     suite.run(arguments.names, arguments.data, choose_device(arguments.device), arguments.full, arguments.out)
+
+
+def _load(arguments: Namespace) -> Recommender:
+    return Recommender.load(arguments.folder, device=arguments.device)
+
+
+def _announced(data: str, reading: dict[str, Any]) -> Data:
+    loaded = load_data(data, **reading)
+    print(describe(events_of(loaded)), flush=True)
+    return loaded
+
+
+def _show(table: pd.DataFrame) -> None:
+    print(table.to_string(index=False) if len(table) else "No item is left to recommend.")
+
+
+def _show_run(recommender: Recommender, arguments: Namespace) -> None:
+    metrics = recommender.metrics
+    print(format_table(metrics))
+    print(f"Recommendations will {'leave out' if recommender.fitted.filter_seen else 'include'} seen items by default.")
+    print(f"{metrics['steps']:,} steps of {metrics['step_ms']:.1f} ms in {metrics['train_seconds']:.0f} s.")
+    print(f"Saved in {arguments.out}; the report is {arguments.out / 'report.html'}.")
 
 
 def _show_demo_example(recommender: Recommender) -> None:

@@ -3,61 +3,165 @@
 import argparse
 import csv
 import json
+from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 from typing import Any
 
-DATA_HELP = "a folder of train.txt, valid.txt and test.txt, or `demo`"
+READING_PREFIX = "read_"
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="bipcl", description="Sequential recommendation on fused kernels.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="bipcl", description="Sequential recommendation on fused kernels.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add in (_inspect, _train, _evaluate, _recommend, _similar, _explain, _update, _export, _bench):
+        add(commands.add_parser(add.__name__[1:], help=add.__doc__, description=add.__doc__))
+    return parser
 
-    def command(name: str, summary: str, *, opens_model: bool = False) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary)
-        added.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-        if opens_model:
-            added.add_argument("folder", metavar="DIR", type=Path, help="a saved model")
-            added.add_argument(
-                "--filter-seen",
-                action=argparse.BooleanOptionalAction,
-                help="remove a history's own items from its list (default: as the model was validated)",
-            )
-        return added
 
-    train = command("train", "Train a model and save it.")
-    train.add_argument("data", metavar="DATA", help=DATA_HELP)
-    train.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the model")
-    train.add_argument("--model", default="bipcl", help="default: %(default)s")
-    train.add_argument("--preset", default="default", help="default or paper")
-    train.add_argument("--seed", metavar="N", type=int, default=0)
-    train.add_argument("--max-steps", metavar="N", type=int, help="stop here at the latest")
-    train.add_argument(
-        "--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[], help="change settings"
+def _inspect(parser: ArgumentParser) -> None:
+    """Show what is read from a log, and what is left out."""
+    _add_data(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _train(parser: ArgumentParser) -> None:
+    """Train a model and save it."""
+    _add_data(parser)
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the model")
+    parser.add_argument("--model", help="default: bipcl")
+    parser.add_argument("--preset", help="default or paper")
+    parser.add_argument("--seed", metavar="N", type=int, help="default: 0")
+    parser.add_argument("--max-steps", metavar="N", type=int, help="stop here at the latest")
+    parser.add_argument("--config", metavar="FILE", type=Path, help="settings in TOML; the command line overrides them")
+    parser.add_argument(
+        "--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[], help="settings"
     )
-    train.add_argument("--overwrite", action="store_true", help="replace a model that is already in DIR")
+    parser.add_argument("--resume", action="store_true", help="continue the run in DIR from its last checkpoint")
+    parser.add_argument("--overwrite", action="store_true", help="replace a run that is already in DIR")
+    parser.add_argument("--tensorboard", action="store_true", help="write a log to DIR/tensorboard")
+    _add_device(parser)
 
-    evaluate = command("evaluate", "Judge a saved model on held-out events.", opens_model=True)
-    evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
-    evaluate.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
-    recommend = command("recommend", "Recommend items.", opens_model=True)
-    whom = recommend.add_mutually_exclusive_group(required=True)
+def _evaluate(parser: ArgumentParser) -> None:
+    """Judge a saved model on held-out events."""
+    _add_model(parser)
+    _add_data(parser)
+    _add_filter_seen(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _recommend(parser: ArgumentParser) -> None:
+    """Recommend items."""
+    _add_model(parser)
+    whom = parser.add_mutually_exclusive_group(required=True)
     whom.add_argument("--history", metavar="A,B,C", type=_ids, help="item ids, oldest first")
     whom.add_argument("--users", metavar="A,B,C", type=_ids, help="ids of known users")
-    recommend.add_argument("-k", metavar="N", type=int, default=20, help="items in a list (default: %(default)s)")
+    whom.add_argument("--histories", metavar="FILE", type=Path, help="an event log, for each of its users")
+    whom.add_argument("--all-users", action="store_true", help="every known user; needs --out")
+    _add_k(parser)
+    _add_filter_seen(parser)
+    for name, effect in (("allow", "only these items"), ("block", "never these items")):
+        ids = parser.add_mutually_exclusive_group()
+        ids.add_argument(f"--{name}", metavar="A,B,C", type=_ids, help=effect)
+        ids.add_argument(f"--{name}-file", metavar="FILE", dest=name, type=_id_file, help="the same, one id a line")
+    parser.add_argument("--out", metavar="FILE", type=Path, help="write to a .parquet or .csv file")
+    _add_reading(parser)
 
-    bench = command("bench", "Time the ops and the training step against their rivals, on this machine.")
-    bench.add_argument("names", metavar="NAME", nargs="*", help="an op, or `step` (default: all)")
-    bench.add_argument("--full", action="store_true", help="add the large sizes, and torch.compile as a rival")
-    bench.add_argument(
+
+def _similar(parser: ArgumentParser) -> None:
+    """List the items that are closest to given ones."""
+    _add_model(parser)
+    parser.add_argument("items", metavar="A,B,C", type=_ids, help="item ids")
+    _add_k(parser)
+
+
+def _explain(parser: ArgumentParser) -> None:
+    """Show which events and intents stand behind a recommendation."""
+    _add_model(parser)
+    whom = parser.add_mutually_exclusive_group(required=True)
+    whom.add_argument("--history", metavar="A,B,C", type=_ids, help="item ids, oldest first")
+    whom.add_argument("--user", metavar="ID", help="a known user")
+    parser.add_argument("--item", metavar="ID", help="default: the first recommendation")
+
+
+def _update(parser: ArgumentParser) -> None:
+    """Go on training a saved model on a newer log."""
+    _add_model(parser)
+    _add_data(parser)
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the updated model")
+    parser.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
+    parser.add_argument(
+        "--append", action=BooleanOptionalAction, help="DATA holds only new events (default: by overlap)"
+    )
+    parser.add_argument("--steps", metavar="N", type=int, help="default: a tenth of the first training")
+
+
+def _export(parser: ArgumentParser) -> None:
+    """Write the item vectors, and the user encoder in ONNX."""
+    _add_model(parser)
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write them")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    """Time the ops and the training step against their rivals, on this machine."""
+    parser.add_argument("names", metavar="NAME", nargs="*", help="an op, or `step` (default: all)")
+    parser.add_argument("--full", action="store_true", help="add the large sizes, and torch.compile as a rival")
+    parser.add_argument(
         "--data",
         nargs="+",
         default=[],
-        help="for `step`: split folders, or generated logs the size of beauty, yelp, retailrocket, gowalla or books",
+        help="for `step`: paths of data, or generated logs the size of beauty, yelp, retailrocket, gowalla or books",
     )
-    bench.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
-    return parser
+    parser.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
+    _add_device(parser)
+
+
+def _add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def _add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a saved model")
+    _add_device(parser)
+
+
+def _add_k(parser: ArgumentParser) -> None:
+    parser.add_argument("-k", metavar="N", type=int, default=20, help="items in a list (default: %(default)s)")
+
+
+def _add_filter_seen(parser: ArgumentParser) -> None:
+    effect = "remove a history's own items from its list (default: as the model was validated)"
+    parser.add_argument("--filter-seen", action=BooleanOptionalAction, help=effect)
+
+
+def _add_data(parser: ArgumentParser) -> None:
+    kinds = "an event log; a folder of train.txt, valid.txt and test.txt; or demo, beauty or yelp"
+    parser.add_argument("data", metavar="DATA", help=kinds)
+    _add_reading(parser)
+
+
+def _add_reading(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("reading an event log", "A column is a name, or a position from 0.")
+
+    def add(flag: str, name: str | None = None, **details: Any) -> None:
+        group.add_argument(flag, dest=READING_PREFIX + (name or flag[2:].replace("-", "_")), default=None, **details)
+
+    for role in ("user", "item", "event", "rating"):
+        add(f"--{role}", metavar="COLUMN", type=_column, help=f"the {role} column")
+    add("--time", metavar="COLUMN", type=_column, action="append", help="the time column; twice for a date and a clock")
+    add("--no-time", "time", action="store_false", help="keep the rows' order")
+    add("--time-format", metavar="FORMAT", help="as in '%%d/%%m/%%Y %%H:%%M'")
+    add("--keep-events", metavar="A,B", type=_ids, help="keep only these event types")
+    add("--min-rating", metavar="X", type=float, help="keep only ratings of X or more")
+    add("--core", metavar="N", type=int, help="keep only users and items with N events or more")
+    add("--format", metavar="KIND", help="table, sequences, json or parquet (default: by name and first lines)")
+    add("--separator", metavar="TEXT", help="default: found from the header")
+    add("--header", action=BooleanOptionalAction, help="whether the first row names columns that are given by position")
+    add("--encoding", metavar="NAME", help="default: utf-8")
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -72,4 +176,11 @@ def _setting(text: str) -> tuple[str, Any]:
 
 def _ids(text: str) -> list[str]:
     """One CSV row, so that an id with a comma can be quoted."""
-    return next(csv.reader([text], skipinitialspace=True))
+    return [cell.strip() for cell in next(csv.reader([text], skipinitialspace=True))]
+
+
+def _id_file(path: str) -> list[str]:
+    try:
+        return [line.strip() for line in Path(path).read_text("utf-8-sig").splitlines()]
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import InputError
 from .interactions import Interactions
-from .split import Split, split_given_users
+from .split import Split, split_by_users
 
 PARTS = ("train.txt", "valid.txt", "test.txt")
 
@@ -33,7 +33,7 @@ def read_split_folder(folder: Path) -> Split:
         if len(homes) == first:
             raise InputError(f"{folder / name} has no line of the form `user item item …`.")
         parts.append(np.arange(first, len(homes)))
-    return split_given_users(Interactions.from_columns(users, items), *parts)
+    return split_by_users(Interactions.from_columns(users, items), valid_users=parts[1], test_users=parts[2])
 
 
 def _read_lines(path: Path) -> list[str]:

@@ -36,6 +36,6 @@ def _onward_counts(sequences: Sequences, n_items: int, window: int) -> scipy.spa
     for distance in range(1, window):
         earlier, later = items[:-distance], items[distance:]
         linked = (owners[:-distance] == owners[distance:]) & (earlier != later)
-        part = slice(used, used := used + np.count_nonzero(linked))
+        part = slice(used, used := used + int(np.count_nonzero(linked)))
         rows[part], columns[part], weights[part] = earlier[linked], later[linked], window - distance
     return scipy.sparse.csr_array((weights[:used], (rows[:used], columns[:used])), shape=(n_items, n_items))

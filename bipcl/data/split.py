@@ -6,35 +6,40 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from .interactions import Interactions
+from .interactions import Interactions, positions_in
 from .sequences import Integers, Sequences
 
 
 @dataclass(frozen=True, eq=False)
 class Holdout:
-    """Histories, and the distinct items that followed each."""
+    """Some users' histories, and the distinct items that followed each."""
 
+    users: Integers
     histories: Sequences
     targets: Sequences
     target_counts: Integers
     """How many targets each history had, counting those that a catalogue lacks. They can only be missed."""
 
     @classmethod
-    def cut(cls, sequences: Sequences, users: Integers, start: Integers, stop: Integers | None = None) -> "Holdout":
-        targets = sequences.take(users, start, stop).distinct()
-        return cls(sequences.take(users, 0, start), targets, targets.lengths)
+    def cut(cls, sequences: Sequences, starts: Integers, stops: Integers) -> "Holdout":
+        """Each user's events [start:stop] are targets. Users without a history or without targets stay out."""
+        users = np.flatnonzero((starts > 0) & (stops > starts))
+        targets = sequences.take(users, starts[users], stops[users]).distinct()
+        return cls(users, sequences.take(users, 0, starts[users]), targets, targets.lengths)
 
     def __len__(self) -> int:
-        return len(self.histories)
+        return len(self.users)
 
     def recoded(self, codes: Integers) -> "Holdout":
-        return Holdout(self.histories.recoded(codes), self.targets.recoded(codes), self.target_counts)
+        return Holdout(self.users, self.histories.recoded(codes), self.targets.recoded(codes), self.target_counts)
+
+    def take(self, which: Integers) -> "Holdout":
+        return Holdout(
+            self.users[which], self.histories.take(which), self.targets.take(which), self.target_counts[which]
+        )
 
     def sample(self, most: int) -> "Holdout":
-        if len(self) <= most:
-            return self
-        chosen = np.random.default_rng(0).choice(len(self), most, replace=False)
-        return Holdout(self.histories.take(chosen), self.targets.take(chosen), self.target_counts[chosen])
+        return self if len(self) <= most else self.take(np.random.default_rng(0).choice(len(self), most, replace=False))
 
     def repeats_history(self) -> bool:
         """Whether any target is an item that its user had already seen."""
@@ -45,43 +50,75 @@ class Holdout:
 class Split:
     events: Interactions
     train: Sequences
+    """For each user, the first events, or none."""
     valid: Holdout
     test: Holdout
-    papers_protocol: bool = False
-    """Whether figures must be comparable with the papers', which keep seen items in the ranking."""
+    kind: str
+    """"last", "users", "time", or "given" for a benchmark's own split, which follows the papers' protocol."""
+
+    @classmethod
+    def of(cls, events: Interactions, kind: str, train_stops: Integers, valid: Holdout, test: Holdout) -> "Split":
+        if not len(valid) or not len(test):
+            raise InputError(f"The log is too small to hold events out. {_NEEDS[kind]}")
+        return cls(events, events.sequences.take(np.arange(len(train_stops)), 0, train_stops), valid, test, kind)
 
     def trained_items(self) -> pd.Index:
-        """The training items' ids, in an order that held-out events cannot affect.
-
-        It is shuffled: threads split the graph by rows, and the first items to appear are its hubs.
-        """
-        return self.events.item_ids[np.random.default_rng(0).permutation(pd.unique(self.train.items))]
+        return catalogue_of(self.train, self.events.item_ids)
 
     def in_catalogue(self, item_ids: pd.Index) -> "Split":
         """With items numbered by their place in `item_ids`; others are dropped."""
-        codes = item_ids.get_indexer(self.events.item_ids)
+        codes = positions_in(item_ids, self.events.item_ids)
         events = Interactions(self.events.user_ids, item_ids, self.events.sequences.recoded(codes))
-        parts = (self.train.recoded(codes), self.valid.recoded(codes), self.test.recoded(codes))
-        return Split(events, *parts, self.papers_protocol)
+        return Split(events, self.train.recoded(codes), self.valid.recoded(codes), self.test.recoded(codes), self.kind)
 
 
-def split_given_users(events: Interactions, train: Integers, valid: Integers, test: Integers) -> Split:
+_NEEDS = {
+    "last": "The split by last events needs a user with four events.",
+    "users": "The split by user needs three users with two events each.",
+    "given": "valid.txt and test.txt each need a user with two events.",
+    "time": "The split by time needs users with earlier events in each of the last two tenths of the log.",
+}
+
+
+def catalogue_of(train: Sequences, item_ids: pd.Index) -> pd.Index:
+    """The training items' ids, in an order that held-out events cannot affect.
+
+    It is shuffled: threads split the graph by rows, and the first items to appear are its hubs.
+    """
+    return item_ids[np.random.default_rng(0).permutation(pd.unique(train.items))]
+
+
+def split_log(events: Interactions, kind: str) -> Split:
+    if kind == "users":
+        eligible = np.random.default_rng(0).permutation(np.flatnonzero(events.sequences.lengths >= 2))
+        tenth = max(1, len(eligible) // 10) if len(eligible) >= 3 else 0
+        return split_by_users(events, eligible[:tenth], eligible[tenth : 2 * tenth], kind)
+    lengths = events.sequences.lengths
+    if kind == "time":
+        train_stops, valid_stops = _counts_before(events, 0.8), _counts_before(events, 0.9)
+    else:
+        train_stops, valid_stops = (np.where(lengths >= 4, lengths - held, lengths) for held in (2, 1))
+    valid, test = (
+        Holdout.cut(events.sequences, train_stops, valid_stops),
+        Holdout.cut(events.sequences, valid_stops, lengths),
+    )
+    return Split.of(events, kind, train_stops, valid, test)
+
+
+def split_by_users(events: Interactions, valid_users: Integers, test_users: Integers, kind: str = "given") -> Split:
     """The papers' protocol: a held-out user's first 80% of events are the history, and the rest the targets."""
-    sequences = events.sequences
+    lengths, parts = events.sequences.lengths, []
+    train_stops = lengths.copy()
+    for users in (valid_users, test_users):
+        starts = np.zeros_like(lengths)
+        starts[users], train_stops[users] = lengths[users] * 4 // 5, 0
+        parts.append(Holdout.cut(events.sequences, starts, lengths))
+    return Split.of(events, kind, train_stops, *parts)
 
-    def hold_out(users: Integers) -> Holdout:
-        users = users[sequences.lengths[users] >= 2]
-        return Holdout.cut(sequences, users, sequences.lengths[users] * 4 // 5)
 
-    return Split(events, sequences.take(train), hold_out(valid), hold_out(test), papers_protocol=True)
-
-
-def split_last_events(events: Interactions) -> Split:
-    """Holds out each user's last event for testing and the one before for validation, if two others remain."""
-    sequences, lengths = events.sequences, events.sequences.lengths
-    users = np.flatnonzero(lengths >= 4)
-    if len(users) == 0:
-        raise InputError("No user has four events, which is the least that training, validation and test need.")
-    train = sequences.take(np.arange(len(lengths)), 0, np.where(lengths >= 4, lengths - 2, lengths))
-    last = lengths[users] - 1
-    return Split(events, train, Holdout.cut(sequences, users, last - 1, last), Holdout.cut(sequences, users, last))
+def _counts_before(events: Interactions, share: float) -> Integers:
+    """How many of each user's events precede the moment by which `share` of the log had happened."""
+    if events.times is None:
+        raise InputError("The split by time needs a log with a time column.")
+    moment = np.partition(events.times, place := int(share * len(events)))[place]
+    return events.sequences.keep(events.times < moment).lengths

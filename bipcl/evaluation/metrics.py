@@ -1,5 +1,7 @@
 """Metrics of ranked lists over the whole catalogue."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,11 +12,26 @@ from ..serving.rankers import Ranker
 CUTOFFS = (20, 50)
 
 
-def evaluate(
-    ranker: Ranker, holdout: Holdout, filter_seen: bool, cutoffs: tuple[int, ...] = CUTOFFS
-) -> dict[str, float]:
-    _, lists = ranker.rank(holdout.histories, max(cutoffs), filter_seen)
-    return {name: float(values.mean()) for name, values in per_user(lists, holdout, cutoffs).items()}
+def evaluate(ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool) -> dict[str, Any]:
+    """Means over users, `coverage@k`, and under `intervals` the half-width of each mean's 95% interval."""
+    _, lists = ranker.rank(holdout.histories, max(CUTOFFS), filter_seen)
+    metrics = per_user(lists, holdout, CUTOFFS)
+    means = {name: float(values.mean()) for name, values in metrics.items()}
+    listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in CUTOFFS}
+    coverage = {f"coverage@{k}": int(count) / n_items for k, count in listed.items()}
+    intervals = {name: _half_width(values) for name, values in metrics.items()}
+    return means | coverage | {"users": len(holdout), "intervals": intervals}
+
+
+def recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
+    """Recall@20, which training watches."""
+    return float(per_user(ranker.rank(holdout.histories, 20, filter_seen)[1], holdout, (20,))["recall@20"].mean())
+
+
+def _half_width(values: NDArray[np.floating]) -> float:
+    """Wilson's, for values in [0, 1]: close to 1.96 standard errors, but never 0 for a few equal values."""
+    n, z = len(values), 1.96
+    return float(z * np.sqrt(values.var() / n + (z / (2 * n)) ** 2) / (1 + z * z / n))
 
 
 def per_user(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> dict[str, NDArray[np.floating]]:
@@ -33,5 +50,6 @@ def per_user(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> dic
             # The papers take the ideal from the number of hits, not of targets.
             f"ndcg_paper@{k}": gain / ideal[np.maximum(count, 1) - 1],
             f"hr@{k}": (count > 0).astype(float),
+            f"mrr@{k}": (hits / np.arange(1, hits.shape[1] + 1)).max(1),
         }
     return metrics

@@ -37,6 +37,8 @@ class Model(nn.Module, ABC):
     """An item's score is `user_vectors(histories) · item_vectors[item]`."""
 
     settings_type: ClassVar[type[Settings]]
+    item_weights: ClassVar[tuple[str, ...]]
+    """The parameters with a row for each item."""
     item_vectors: Tensor
 
     def __init__(self, n_items: int, settings: Settings) -> None:
@@ -63,3 +65,7 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def user_vectors(self, histories: Histories) -> Tensor:
         """[B, d], from the buffers of the last `refresh`."""
+
+    @abstractmethod
+    def intent_parts(self, histories: Histories) -> Tensor:
+        """[B, intents, d]: what each intent adds to the user's vector."""

@@ -75,6 +75,7 @@ DEFAULT_SETTINGS = {
 
 class Bipcl(Model):
     settings_type = BipclSettings
+    item_weights = ("embeddings",)
     settings: BipclSettings
     structure: Tensor
     graph: bk.CsrGraph
@@ -121,7 +122,7 @@ class Bipcl(Model):
         slots, layout = with_views(slots, len(rows)), lay_out(with_views(histories.present))
         picked = table.index_select(0, torch.cat([slots[:, 0], layout.tokens(slots[:, 1:])]))
         target_rows, tokens = picked.split([len(slots), len(picked) - len(slots)])
-        user_h, user_z = self._users(tokens, layout)
+        user_h, user_z = _fuse(self.user_intents, self._pooled(tokens, layout))  # (9–11)
         item_h, item_z = _fuse(self.item_intents, torch.cat([target_rows, negatives]))  # (4–6)
         clean_users, *user_views = user_h.split([size, viewed, viewed])
         clean_targets, *target_views, negatives = item_h.split([size, viewed, viewed, len(negatives)])
@@ -145,16 +146,25 @@ class Bipcl(Model):
         self.item_vectors.copy_(self._for_scoring(self.item_intents(self.structure)[0]))
 
     def user_vectors(self, histories: Histories) -> Tensor:
-        layout = lay_out(histories.present)
-        user_h, _ = self._users(self.structure.index_select(0, layout.tokens(histories.items)), layout)
-        return self._for_scoring(user_h)
+        return self._for_scoring(self.user_intents(self._encode(histories))[0])
 
-    def _users(self, tokens: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    def intent_parts(self, histories: Histories) -> Tensor:
+        x, (prototypes, gate_weight) = self._encode(histories), self.user_intents.parameters()
+        h, z = self.user_intents(x)
+        gate = torch.sigmoid(torch.cat([x, z], dim=1) @ gate_weight)
+        scale = 1 / h.norm(dim=1, keepdim=True) if self.settings.cosine else 1
+        return torch.softmax(x @ prototypes, dim=1)[:, :, None] * prototypes.T * (gate * scale)[:, None]
+
+    def _encode(self, histories: Histories) -> Tensor:
+        layout = lay_out(histories.present)
+        return self._pooled(self.structure.index_select(0, layout.tokens(histories.items)), layout)
+
+    def _pooled(self, tokens: Tensor, layout: Layout) -> Tensor:
         states = self.encoder(tokens, layout)  # (7)
         present = layout.present.to(self.embeddings.dtype)
         weights = present / (2 * present.sum(1, keepdim=True))
         weights[:, 0] += 0.5
-        return _fuse(self.user_intents, layout.pool(states, weights))  # (8–11)
+        return layout.pool(states, weights)  # (8)
 
     def _for_scoring(self, h: Tensor) -> Tensor:
         return F.normalize(h, dim=-1) if self.settings.cosine else h

@@ -17,11 +17,12 @@ from .packed_attention import Pairs, packed_attention
 
 
 def needs_static_shapes(x: Tensor) -> bool:
-    return not x.is_cpu
+    return not x.is_cpu or torch.compiler.is_exporting()
 
 
 def lay_out(present: Tensor) -> "Layout":
-    return Padded(present) if needs_static_shapes(present) else Packed(present)
+    """A single history has nothing to gain from packing."""
+    return Padded(present) if needs_static_shapes(present) or len(present) == 1 else Packed(present)
 
 
 class Layout(ABC):
@@ -53,7 +54,7 @@ class Padded(Layout):
     def attend(self, qkv: Tensor) -> Tensor:
         queries, keys, values = (x.transpose(1, 2) for x in qkv.unflatten(0, self.present.shape).unbind(2))
         mixed = F.scaled_dot_product_attention(queries, keys, values, self.present[:, None, None, :])
-        return mixed.transpose(1, 2).reshape(qkv.shape[0], -1)
+        return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
         return (states.unflatten(0, weights.shape) * weights[:, :, None].to(states.dtype)).sum(1)
@@ -68,7 +69,7 @@ class Packed(Layout):
         self.lengths = present.sum(1)
         places = present.flatten().nonzero()[:, 0]
         self.n_real = len(places)
-        self.places = F.pad(places, (0, -self.n_real % self.ROUNDING if len(present) > 1 else 0))
+        self.places = F.pad(places, (0, -self.n_real % self.ROUNDING))
 
     @cached_property
     def pairs(self) -> Pairs:

@@ -7,15 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
-from ..data.interactions import Interactions
-from ..data.sequences import Sequences
+from ..data.interactions import Interactions, positions_in
+from ..data.sequences import Integers, Sequences
 from ..errors import InputError, unknown_name
 from ..models import MODELS
 from .rankers import ModelRanker, PopularRanker
-from .storage import damaged, load_model, save_model
+from .storage import damaged, load_model, save_model, with_prefix, without_prefix
 
 
 @dataclass(eq=False)
@@ -26,18 +27,23 @@ class Fitted:
     ranker: ModelRanker
     events: Interactions
     """Every known user's history. Its item ids are the model's catalogue."""
+    learnt_counts: Integers
+    """How many of each user's first events the model has learnt from."""
     filter_seen: bool
     metrics: dict[str, Any]
+
+    def learnt_events(self) -> Interactions:
+        sequences = self.events.sequences.take(np.arange(len(self.learnt_counts)), 0, self.learnt_counts)
+        return dataclasses.replace(self.events, sequences=sequences)
 
     def known_users(self, users: Iterable[Hashable] | None) -> tuple[pd.Index, Sequences]:
         """The users' ids, and their histories as item codes."""
         names = pd.Index(_as_list(users, "users"))
-        codes = self.events.user_ids.get_indexer(names)
+        codes = positions_in(self.events.user_ids, names)
         if (codes < 0).any():
             unknown, example = names[codes < 0].tolist(), self.events.user_ids[:1].tolist()[0]
             raise InputError(
-                f"Unknown users: {', '.join(map(repr, unknown[:5]))}{', …' * (len(unknown) > 5)}. "
-                f"Known ids look like {example!r}. For a new user, pass a history."
+                f"Unknown users: {_some(unknown)}. Known ids look like {example!r}. For a new user, pass a history."
             )
         return names, self.events.sequences.take(codes)
 
@@ -45,13 +51,21 @@ class Fitted:
         """The histories' names, and their known items as codes."""
         if not isinstance(histories, Mapping):
             raise InputError('histories must map a name to item ids, as in {"guest": ["a", "b"]}.')
-        coded = [self._codes(_as_list(history, "A history")) for history in histories.values()]
+        coded = [self.item_codes(history, "A history") for history in histories.values()]
         sequences = Sequences.from_lengths([code for codes in coded for code in codes], list(map(len, coded)))
         return pd.Index(list(histories), tupleize_cols=False), sequences
 
-    def _codes(self, items: list[Hashable]) -> list[int]:
+    def item_codes(self, items: Iterable[Hashable], name: str) -> list[int]:
+        """Of the known items among them."""
         code_of = self._code_of
-        return [code for item in items if (code := code_of.get(str(item))) is not None]
+        return [code for item in _as_list(items, name) if (code := code_of.get(str(item))) is not None]
+
+    def known_items(self, items: Iterable[Hashable]) -> list[int]:
+        """The codes of items that must all be known."""
+        items = _as_list(items, "items")
+        if unknown := [item for item in items if str(item) not in self._code_of]:
+            raise InputError(f"Unknown items: {_some(unknown)}.")
+        return self.item_codes(items, "items")
 
     @cached_property
     def _code_of(self) -> dict[str, int]:
@@ -70,9 +84,14 @@ class Fitted:
             "item_ids": self.events.item_ids.tolist(),
             "user_ids": self.events.user_ids.tolist(),
         }
-        arrays = {"popularity": self.ranker.popular.counts, "items": sequences.items, "offsets": sequences.offsets}
-        tensors = {f"events.{name}": torch.as_tensor(array) for name, array in arrays.items()}
-        save_model(folder, description, tensors | model.state_dict(prefix="model."))
+        arrays = {
+            "popularity": self.ranker.popular.counts,
+            "items": sequences.items,
+            "offsets": sequences.offsets,
+            "learnt": self.learnt_counts,
+        }
+        tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
+        save_model(folder, description, tensors | with_prefix("model", model.state_dict()))
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> "Fitted":
@@ -83,18 +102,20 @@ class Fitted:
             model_type = MODELS[saved["model"]]
             with torch.random.fork_rng([]):
                 model = model_type(len(saved["item_ids"]), model_type.settings_type.of(saved["settings"]))
-            weights = {name[len("model.") :]: tensor for name, tensor in tensors.items() if name.startswith("model.")}
-            model.load_state_dict(weights)
-            sequences = Sequences(tensors["events.items"].numpy(), tensors["events.offsets"].numpy())
+            model.load_state_dict(without_prefix("model", tensors))
+            arrays = {name: tensor.numpy() for name, tensor in without_prefix("events", tensors).items()}
+            sequences = Sequences(arrays["items"], arrays["offsets"])
             events = Interactions(pd.Index(saved["user_ids"]), pd.Index(saved["item_ids"]), sequences)
-            ranker = ModelRanker(model, PopularRanker(tensors["events.popularity"].numpy()))
-            fitted = cls(
-                saved["model"], saved["preset"], saved["seed"], ranker, events, saved["filter_seen"], saved["metrics"]
-            )
+            parts = (ModelRanker(model, PopularRanker(arrays["popularity"])), events, arrays["learnt"])
+            fitted = cls(saved["model"], saved["preset"], saved["seed"], *parts, saved["filter_seen"], saved["metrics"])
         except (KeyError, TypeError, RuntimeError) as error:
             raise damaged(folder, error) from error
         model.requires_grad_(False).eval().to(device)
         return fitted
+
+
+def _some(ids: list[Hashable]) -> str:
+    return ", ".join(map(repr, ids[:5])) + ", …" * (len(ids) > 5)
 
 
 def _as_list(ids: Iterable[Hashable] | None, name: str) -> list[Hashable]:

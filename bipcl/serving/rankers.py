@@ -1,6 +1,7 @@
 """From histories of item codes to ranked lists."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,23 +26,26 @@ class Ranker(ABC):
 
 
 class PopularRanker(Ranker):
-    """Scores an item by its number of training events."""
+    """Scores an item by its number of training events. Given `candidates`, it ranks only those."""
 
-    def __init__(self, counts: Integers) -> None:
-        self.counts = counts
-        self.order = np.argsort(-counts, kind="stable")
-        self.places = np.argsort(self.order)
+    def __init__(self, counts: Integers, candidates: Integers | None = None) -> None:
+        self.counts, self.candidates = counts, candidates
+
+    @cached_property
+    def order(self) -> Integers:
+        items = np.arange(len(self.counts)) if self.candidates is None else self.candidates
+        return items[np.argsort(-self.counts[items], kind="stable")]
 
     @classmethod
     def of(cls, train: Sequences, n_items: int) -> "PopularRanker":
         return cls(np.bincount(train.items, minlength=n_items))
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        k = min(k, len(self.counts))
+        k = min(k, len(self.order))
         places = np.tile(np.arange(k), (len(histories), 1))
         if filter_seen:
             # The j-th seen place, less j, is the number of unseen places before it. Every later entry moves down.
-            keys = np.unique(histories.recoded(self.places).pair_keys())
+            keys = np.unique(histories.recoded(places_in(self.order, len(self.counts))).pair_keys())
             owners = keys >> 32
             unseen_before = (keys & 0xFFFFFFFF) - (np.arange(len(keys)) - np.searchsorted(owners, owners))
             shifts = np.zeros((len(histories), k + 1), np.int64)
@@ -52,10 +56,13 @@ class PopularRanker(Ranker):
 
 
 class ModelRanker(Ranker):
-    """Ranks by the model. An empty history gets the popular items."""
+    """Ranks by the model. An empty history gets the popular items, whose candidates are also the model's."""
 
     def __init__(self, model: Model, popular: PopularRanker) -> None:
         self.model, self.popular = model, popular
+
+    def among(self, candidates: Integers) -> "ModelRanker":
+        return ModelRanker(self.model, PopularRanker(self.popular.counts, candidates))
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():
@@ -68,15 +75,28 @@ class ModelRanker(Ranker):
     @torch.inference_mode()
     def user_vectors(self, histories: Sequences) -> Tensor:
         items, offsets = self._tensor(histories.items), self._tensor(histories.offsets)
-        width = self.model.settings.max_history
+        width = min(self.model.settings.max_history, int(histories.lengths.max()))
         size = max(1, ENCODED_PLACES // width)
         chunks = zip(offsets[:-1].split(size), offsets[1:].split(size), strict=True)
         return torch.cat([self.model.user_vectors(Histories.ending_at(items, *chunk, width)) for chunk in chunks])
 
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        users, vectors, candidates = self.user_vectors(histories), self.model.item_vectors, self.popular.candidates
+        if candidates is not None:
+            vectors, histories = (
+                vectors[self._tensor(candidates)],
+                histories.recoded(places_in(candidates, len(vectors))),
+            )
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        scores, items = bk.topk_scores(self.user_vectors(histories), self.model.item_vectors, k, exclude=seen)
-        return scores.cpu().numpy(), items.cpu().numpy()
+        scores, items = (result.cpu().numpy() for result in bk.topk_scores(users, vectors, k, exclude=seen))
+        return scores, items if candidates is None else np.append(candidates, -1)[items]
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.as_tensor(array, device=self.model.item_vectors.device)
+
+
+def places_in(items: Integers, n_items: int) -> Integers:
+    """For each item of the catalogue, its place in `items`, or -1."""
+    places = np.full(n_items, -1)
+    places[items] = np.arange(len(items))
+    return places

@@ -1,14 +1,16 @@
-"""A model on disk: `model.json`, and the safetensors file that it names. Nothing is pickled.
+"""A model or a checkpoint on disk: `model.json`, and the safetensors file that it names. Nothing is pickled.
 
 The tensor file's name holds its checksum, so a new one never replaces the old. A save takes effect in one step,
 when `model.json` is renamed into place; until then the previous model opens as before.
 """
 
+import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 from torch import Tensor
@@ -28,9 +30,9 @@ def save_model(folder: Path, description: dict[str, Any], tensors: dict[str, Ten
     text = json.dumps(header | description)
     write_atomically(tensor_file, content)
     write_atomically(folder / DESCRIPTION, text.encode())
-    for old in folder.glob(f"tensors-{'[0-9a-f]' * 16}.safetensors"):
-        if old != tensor_file:
-            old.unlink()
+    pattern = f"tensors-{'[0-9a-f]' * 16}.safetensors"
+    for old in {*folder.glob(pattern), *folder.glob(f".{pattern}.partial")} - {tensor_file}:
+        old.unlink()
 
 
 def load_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -60,16 +62,30 @@ def damaged(folder: Path, cause: object) -> InputError:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """`path` keeps its old content until the new one is wholly on disk."""
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. `path` keeps its old content until the new one is wholly on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def without_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
 
 
 def _tensor_file(folder: Path, checksum: str) -> Path:

@@ -1,28 +1,37 @@
 """The training loop: steps, a moving average of the weights, validation and early stopping."""
 
 import copy
+import dataclasses
 import math
 import statistics
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from ..data.sequences import Sequences
 from ..errors import InputError
 from ..models.base import Model
+from ..serving.storage import with_prefix, without_prefix
 from .step import make_step
 
 GPU_STEPS_PER_SYNC = 25
 
 
+class DivergenceError(InputError):
+    """The loss or the weights are no longer finite."""
+
+
 @dataclass
 class Progress:
     steps: int = 0
-    seconds: float = 0.0
+    train_seconds: float = 0.0
     step_ms: float = 0.0
     best_step: int = 0
     best_recall: float = -1.0
@@ -34,32 +43,78 @@ class Progress:
 
 
 class Trainer:
-    """Trains `model`. Validation looks at a moving average of its weights, and the best of those is the result."""
+    """Trains `model`. What comes out is a moving average of its weights."""
 
-    def __init__(self, model: Model, train: Sequences, validate: Callable[[Model], float]) -> None:
-        self.settings, self.validate = model.settings, validate
+    def __init__(self, model: Model, train: Sequences, show_progress: bool) -> None:
+        self.settings, self.show_progress = model.settings, show_progress
         self.step = make_step(model, train)
         model.prepare(train)
         self.average = _twin_of(model).requires_grad_(False).eval()
-        self.step_seconds: deque[float] = deque(maxlen=10_000)
-        self.best_state: dict[str, torch.Tensor] = {}
+        self.weights, self.averages = ([weight.detach() for weight in m.parameters()] for m in (model, self.average))
+        self.best: list[Tensor] = []
         self.progress = Progress()
+        self.step_seconds: deque[float] = deque(maxlen=10_000)
 
-    def run(self, show_progress: bool) -> Model:
+    def run(self, validate: Callable[[Model], float], after_validation: Callable[["Trainer"], None]) -> Model:
+        """Until validation stalls. Returns the average that did best."""
         progress = self.progress
-        with tqdm(total=self._last_step(), desc="training", unit="step", disable=not show_progress, smoothing=0) as bar:
+        with self._bar("training", self._last_step()) as bar:
             while progress.steps < self._last_step():
                 started = time.perf_counter()
-                loss = self._train(min(self.settings.validate_every, self._last_step() - progress.steps), bar)
-                recall = self._validate()
-                progress.seconds += time.perf_counter() - started
-                progress.curve.append(
-                    {"step": progress.steps, "seconds": progress.seconds, "loss": loss, "recall": recall}
-                )
+                try:
+                    loss = self._train(min(self.settings.validate_every, self._last_step() - progress.steps), bar)
+                except DivergenceError as error:
+                    if not self.best:
+                        raise
+                    warnings.warn(f"{error} Keeping the model of step {progress.best_step}.", stacklevel=1)
+                    break
+                self.average.refresh()
+                recall = validate(self.average)
+                progress.train_seconds += time.perf_counter() - started
+                self._record(loss, recall)
                 bar.total = self._last_step()
                 bar.set_postfix_str(f"loss {loss:.4g}, valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})")
-        self.average.load_state_dict(self.best_state)
+                after_validation(self)
+        torch._foreach_copy_(self.averages, self.best)
+        self.average.refresh()
         return self.average
+
+    def run_for(self, steps: int, title: str) -> Model:
+        """A fixed number of steps, without validation."""
+        started = time.perf_counter()
+        with self._bar(title, steps) as bar:
+            self._train(steps, bar)
+        self.average.refresh()
+        self.progress.train_seconds = time.perf_counter() - started
+        return self.average
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Everything that the next steps depend on."""
+        tensors = {"generator": self._generator().get_state()}
+        for name in ("weights", "averages", "best"):
+            tensors |= {f"{name}.{number}": tensor for number, tensor in enumerate(getattr(self, name))}
+        for number, moments in self.step.optimizer.state_dict()["state"].items():
+            tensors |= with_prefix(f"optimizer.{number}", moments)
+        return dataclasses.asdict(self.progress), tensors
+
+    def restore(self, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.progress = Progress(**progress)
+        self.best = [torch.empty_like(weight) for weight in self.weights if self.progress.curve]
+        for name in ("weights", "averages", "best"):
+            for number, tensor in enumerate(getattr(self, name)):
+                tensor.copy_(tensors[f"{name}.{number}"])
+        moments = {number: without_prefix(f"optimizer.{number}", tensors) for number in range(len(self.weights))}
+        state = {number: {name: x.clone() for name, x in saved.items()} for number, saved in moments.items() if saved}
+        self.step.optimizer.load_state_dict(self.step.optimizer.state_dict() | {"state": state})
+        self._generator().set_state(tensors["generator"])
+
+    def _generator(self) -> torch.Generator:
+        device = self.weights[0].device
+        return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+    def _bar(self, title: str, total: int) -> tqdm:
+        steps = self.progress.steps
+        return tqdm(total=total, initial=steps, desc=title, unit="step", disable=not self.show_progress, smoothing=0)
 
     def _last_step(self) -> int:
         """Where training ends unless validation improves again."""
@@ -68,37 +123,35 @@ class Trainer:
 
     def _train(self, steps: int, bar: tqdm) -> float:
         """Returns the mean loss."""
-        progress = self.progress
-        weights, averages = (
-            [p.detach() for p in self.step.model.parameters()],
-            [p.detach() for p in self.average.parameters()],
-        )
-        burst = 1 if weights[0].is_cpu else GPU_STEPS_PER_SYNC
-        total = 0.0
+        progress, total = self.progress, 0.0
+        burst = 1 if self.weights[0].is_cpu else GPU_STEPS_PER_SYNC
         for done in range(0, steps, burst):
             started, losses = time.perf_counter(), []
             for _ in range(min(burst, steps - done)):
                 losses.append(self.step())
                 progress.steps += 1
                 decay = min(self.settings.averaging, progress.steps / (progress.steps + 9))
-                torch._foreach_lerp_(averages, weights, 1 - decay)
+                torch._foreach_lerp_(self.averages, self.weights, 1 - decay)
             total += torch.stack(losses).sum().item()
             if not math.isfinite(total):
-                raise InputError(f"The loss became {total} at step {progress.steps}. Try a lower learning_rate.")
+                break
             self.step_seconds.append((time.perf_counter() - started) / len(losses))
             bar.update(len(losses))
+        if not math.isfinite(total + sum(average.sum().item() for average in self.averages)):
+            raise DivergenceError(f"Training diverged at step {progress.steps}. Try a lower learning_rate.")
         progress.step_ms = 1000 * statistics.median(self.step_seconds)
         return total / steps
 
-    def _validate(self) -> float:
-        self.average.refresh()
-        recall = self.validate(self.average)
-        if recall > self.progress.best_recall:
-            self.progress.best_recall, self.progress.best_step = recall, self.progress.steps
-            self.best_state = copy.deepcopy(self.average.state_dict())
-        if recall > self.progress.gain_recall * (1 + self.settings.least_gain):
-            self.progress.gain_recall, self.progress.gain_step = recall, self.progress.steps
-        return recall
+    def _record(self, loss: float, recall: float) -> None:
+        progress = self.progress
+        progress.curve.append(
+            {"step": progress.steps, "seconds": progress.train_seconds, "loss": loss, "recall": recall}
+        )
+        if recall > progress.best_recall:
+            progress.best_recall, progress.best_step = recall, progress.steps
+            self.best = [average.clone() for average in self.averages]
+        if recall > progress.gain_recall * (1 + self.settings.least_gain):
+            progress.gain_recall, progress.gain_step = recall, progress.steps
 
 
 def _twin_of(model: Model) -> Model:

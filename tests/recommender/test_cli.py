@@ -2,10 +2,11 @@ import json
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 from bipcl.cli import main
-from tests.support.logs import TINY
+from tests.support.logs import TINY, as_events, ring_walks
 
 SMALL = ["--max-steps", "20", "--set", *(f"{name}={value}" for name, value in TINY.items())]
 
@@ -36,7 +37,10 @@ def test_demo_ends_with_titles(tmp_path, capsys):
         (["train", "{data}", "--out", "{run}"], "--overwrite"),
         (["train", "nowhere", "--out", "{run}/new"], "nowhere"),
         (["train", "{data}", "--out", "{run}/model.json/x"], "model.json"),
-        (["train", "{data}", "--out", "{run}/new", "--set", "seed=1"], "--seed"),
+        (["train", "{data}", "--out", "{run}/new", "--set", "lerning_rate=1"], "Did you mean 'learning_rate'"),
+        (["train", "{data}", "--out", "{run}/new", "--config", "{data}/train.txt"], "not valid TOML"),
+        (["update", "{run}", "{data}", "--out", "{run}"], "--overwrite"),
+        (["recommend", "{run}", "--all-users", "--out", "{run}/x.xlsx"], ".csv or .parquet"),
         (["recommend", "{data}", "--users", "u1"], "no saved model"),
     ],
 )
@@ -51,3 +55,31 @@ def test_help_does_not_wait_for_torch():
         [sys.executable, "-X", "importtime", "-m", "bipcl", "--help"], capture_output=True, text=True
     )
     assert "recommend" in result.stdout and "torch" not in result.stderr
+
+
+def test_from_a_shops_export_to_production(tmp_path, capsys, monkeypatch):
+    def run(line, *more):
+        assert main([*line.split(), *more]) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    log = as_events(ring_walks()).to_frame().set_axis(["Kunde", "Artikel"], axis=1)
+    pd.concat([log, pd.DataFrame({"Artikel": ["i1"]})]).to_csv("log.csv", sep=";", index=False)
+    (tmp_path / "run.toml").write_text('seed = 3\ndim = 8\nsplit = "users"\n[read]\nuser = "Kunde"\nitem = "Artikel"')
+    (tmp_path / "new.txt").write_text("u0 Z\nu1 Z\n")
+    (tmp_path / "stock").write_text("Z\ni7\n")
+
+    summary = json.loads(run("inspect log.csv --user Kunde --item 1 --json"))
+    assert (summary["users"], summary["events"], summary["left_out"]) == (200, len(log), {"no user": 1})
+    assert "no user: 1" in run("inspect log.csv --user Kunde --item Artikel")
+    assert "graph walk" in run("train log.csv --config run.toml --out run", *SMALL)
+    saved = json.loads((tmp_path / "run/model.json").read_text())
+    assert (saved["seed"], saved["settings"]["dim"], saved["settings"]["split"]) == (3, TINY["dim"], "users")
+
+    assert "before this update" in run("update run new.txt --out run --overwrite")
+    assert not (tmp_path / "run/checkpoint").exists()
+    run("recommend run --all-users --allow-file stock --block i7 --out all.parquet")
+    assert set(pd.read_parquet("all.parquet").item_id) == {"Z"}
+    assert len(run("recommend run --histories new.txt -k 2").splitlines()) == 5
+    assert "similar_id" in run("similar run i1,i2")
+    assert "typical_items" in run("explain run --user u3 --item i9")

@@ -54,7 +54,7 @@ def test_folder_follows_the_papers_protocol(tmp_path):
     (tmp_path / "test.txt").write_text("5 new 7 0")
     split = load_split(tmp_path)
     split = split.in_catalogue(split.trained_items())
-    assert names(split, split.train) == [["007", "7", "0"], ["7", "0"]]
+    assert names(split, split.train) == [["007", "7", "0"], ["7", "0"], [], [], []]
     assert names(split, split.valid.histories) == [["0", "7", "007", "0", "7"]]
     assert names(split, split.valid.targets) == [["7"]] and split.valid.target_counts.tolist() == [2]
     assert names(split, split.test.histories) == [["7"]]
@@ -81,3 +81,18 @@ def test_bad_folder(tmp_path, file, content, message):
     (tmp_path / file).unlink() if content is None else (tmp_path / file).write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_split(tmp_path)
+
+
+def test_split_by_time_holds_out_the_future_and_never_cuts_a_tie():
+    times = [1, 2, 3, 4, 5, 6, 7, 7, 7, 9]
+    split = load_split(Interactions.from_columns(list("uvuvuvuuvu"), list("abcdefghij"), times), "time")
+    assert names(split, split.train) == [list("ace"), list("bdf")]
+    assert names(split, split.valid.targets) == [list("gh"), ["i"]] and names(split, split.test.targets) == [["j"]]
+    with pytest.raises(InputError, match="time column"):
+        load_split(as_events(ring_walks()), "time")
+
+
+def test_split_by_user_is_8_1_1_and_disjoint():
+    split = load_split(as_events(ring_walks()), "users")
+    parts = [set(np.flatnonzero(split.train.lengths)), set(split.valid.users), set(split.test.users)]
+    assert list(map(len, parts)) == [160, 20, 20] and len(set.union(*parts)) == 200

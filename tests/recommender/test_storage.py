@@ -15,7 +15,7 @@ def test_round_trip(trained, saved, folder):
     loaded = Recommender.load(saved)
     pd.testing.assert_frame_equal(loaded.recommend(["u3", "u70"]), trained.recommend(["u3", "u70"]))
     assert loaded.evaluate(folder)["test"] == json.loads((saved / "metrics.json").read_text())["test"]
-    assert {path.suffix for path in saved.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in saved.iterdir()} == {".json", ".safetensors", ".html"}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -39,7 +39,7 @@ def test_a_failed_save_keeps_the_previous_model(trained, saved, folder, monkeypa
         other.save(saved)
     assert Recommender.load(saved).metrics == trained.metrics
     other.save(saved)
-    assert len(list(saved.iterdir())) == 3
+    assert len(list(saved.iterdir())) == 4
 
 
 @pytest.mark.parametrize(

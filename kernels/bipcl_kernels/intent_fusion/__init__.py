@@ -32,6 +32,8 @@ def intent_fusion(
         raise ValueError(f"prototypes must have shape [{dim}, K] with K ≥ 1, got {list(prototypes.shape)}")
     check_shape("gate_weight", gate_weight, (2 * dim, dim))
 
+    if torch.compiler.is_exporting():  # An exported graph must hold standard operators.
+        return reference.intent_fusion(x, prototypes, gate_weight)
     implementation: ModuleType = fallback
     if choose_backend(backend, x, triton=triton_row_obstacle) == "triton":
         from . import kernel

@@ -1,0 +1,146 @@
+"""From a file of any format to the columns that matter, with ids as text."""
+
+import csv
+import gzip
+import itertools
+import json
+import shutil
+import tempfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from ...errors import InputError
+from .columns import Columns, choose_columns
+from .layout import TableLayout, find_table, looks_like_sequences, no_table_error
+from .options import ReadOptions
+from .sql import query
+
+SAMPLE_ROWS = 100
+FORMAT_OF_SUFFIX = {".parquet": "parquet", ".pq": "parquet", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
+
+
+@dataclass
+class RawLog:
+    names: list[str]
+    columns: Columns
+    cells: dict[int, Any]
+    """An Arrow array for each used column, by position."""
+    first_line: int | None = None
+    """For messages: the line of the file that the first row is on."""
+
+
+def read_file(path: Path, options: ReadOptions) -> RawLog:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = options.format or FORMAT_OF_SUFFIX.get(suffix)
+    if suffix in (".xlsx", ".xls", ".zip"):
+        raise InputError(f"{suffix} files are not read. Save or unpack the events as CSV.")
+    if kind == "parquet":
+        return _read_parquet(path, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch) / "events"
+        _copy_as_utf8(path, copy, options.encoding)
+        with copy.open(encoding="utf-8") as file:
+            lines = list(itertools.islice(iter(lambda: file.readline(csv.field_size_limit()), ""), SAMPLE_ROWS))
+        if not "".join(lines).strip():
+            raise InputError("The file is empty.")
+        if kind == "json":
+            return _read_json(copy, options)
+        if kind != "sequences" and (layout := find_table(lines, options)):
+            return _read_table(copy, layout, options, quoted=suffix != ".inter" and len(layout.separator) == 1)
+        named = options.user is not None or options.item is not None
+        if kind == "sequences" or (kind is None and suffix == ".txt" and not named and looks_like_sequences(lines)):
+            return _read_sequences(copy, options)
+        raise no_table_error(lines, options)
+
+
+def _copy_as_utf8(path: Path, copy: Path, encoding: str) -> None:
+    """DuckDB takes a path for a glob and refuses mixed line ends; the copy has a plain name and one kind."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding=encoding) as source, copy.open("w", encoding="utf-8", newline="\n") as target:
+            shutil.copyfileobj(source, target, 1 << 20)
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"It is not {encoding.removesuffix('-sig')} text ({error}). Name its encoding with --encoding."
+        ) from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"The gzip file is damaged or cut short ({error}).") from error
+
+
+def _read_table(path: Path, layout: TableLayout, options: ReadOptions, quoted: bool) -> RawLog:
+    columns, width = choose_columns(layout.names, layout.sample, options), len(layout.names)
+    named = max((at + 1 for at, name in enumerate(layout.names) if name), default=width)
+    # DuckDB drops, in silence, everything after a quote that is never closed. A last line of our own shows that.
+    with path.open("ab") as file:
+        file.write(b"\n\x02\n")
+    # Empty cells are '' and missing ones NULL. One spare column shows rows that are too long.
+    ragged = f"trim(c{width}) <> '' OR (c{named - 1} IS NULL AND trim(c0) <> '' AND trim(c1) <> '')"
+    table = query(
+        f"""SELECT {", ".join(f"c{at}" for at in columns.used)}, coalesce({ragged}, false) AS ragged,
+            c0 = chr(2) AS is_end
+        FROM read_csv($path, columns = $columns, delim = $separator, quote = $quote, escape = $quote, skip = $skip,
+            header = false, auto_detect = false, null_padding = true, nullstr = chr(1), parallel = false)""",
+        {
+            "path": str(path),
+            "columns": {f"c{at}": "VARCHAR" for at in range(width + 1)},
+            "separator": layout.separator,
+            "quote": '"' if quoted else "",
+            "skip": layout.first_line,
+        },
+    )
+    if not pc.any(table["is_end"]).as_py():
+        raise InputError(f"A quote near line {layout.first_line + max(len(table), 1)} is never closed.")
+    table = table[:-1]
+    if (row := pc.index(table["ragged"], True).as_py()) >= 0:
+        raise InputError(
+            f"The row near line {layout.first_line + row + 1} does not have the {width} columns of the others. "
+            "Was a column added or removed midway, or is a separator not quoted?"
+        )
+    return RawLog(layout.names, columns, {at: table[f"c{at}"] for at in columns.used}, layout.first_line + 1)
+
+
+def _read_sequences(path: Path, options: ReadOptions) -> RawLog:
+    table = query(
+        r"""SELECT words[1] AS user_id, unnest(CASE WHEN len(words) > 1 THEN words[2:] ELSE [''] END) AS item_id
+        FROM (SELECT regexp_extract_all(line, '\S+') AS words FROM read_csv($path, columns = {'line': 'VARCHAR'},
+            delim = chr(1), quote = '', header = false, auto_detect = false, max_line_size = 30_000_000))""",
+        {"path": str(path)},
+    )
+    names = table.column_names
+    columns = choose_columns(names, [], ReadOptions(keep_events=options.keep_events, min_rating=options.min_rating))
+    return RawLog(names, columns, dict(enumerate(table.columns)))
+
+
+def _read_json(path: Path, options: ReadOptions) -> RawLog:
+    first = query(
+        f"SELECT json(json) AS json FROM read_json_objects($path, format = 'auto') LIMIT {SAMPLE_ROWS}",
+        {"path": str(path)},
+    )
+    records = [record for record in map(json.loads, first["json"].to_pylist()) if isinstance(record, dict)]
+    names = list(dict.fromkeys(name for record in records for name in record))
+    columns = choose_columns(names, [[record.get(name) for name in names] for record in records], options)
+    parameters = {"path": str(path), "columns": {names[at]: "VARCHAR" for at in columns.used}}
+    table = query("FROM read_json($path, columns = $columns, format = 'auto', records = true)", parameters)
+    return RawLog(names, columns, dict(zip(columns.used, table.columns, strict=True)))
+
+
+def _read_parquet(path: Path, options: ReadOptions) -> RawLog:
+    try:
+        with path.open("rb") as handle:
+            file = pyarrow.parquet.ParquetFile(handle)
+            names = file.schema_arrow.names
+            batches = itertools.islice(file.iter_batches(SAMPLE_ROWS), 1)
+            first = [list(row.values()) for batch in batches for row in batch.to_pylist()]
+            columns = choose_columns(names, first, options)
+            table = file.read([names[at] for at in columns.used])
+            cells = {at: table[names[at]] for at in columns.used}
+            cells |= {at: cells[at].cast(pa.large_string()) for at in (columns.user, columns.item)}
+    except pa.ArrowException as error:
+        raise InputError(f"It cannot be read as a Parquet event log: {error}") from error
+    return RawLog(names, columns, cells)

@@ -1,0 +1,44 @@
+"""Why an item has its score for a history."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..data.sequences import Sequences
+from ..models.base import Histories
+from .fitted import Fitted
+
+TYPICAL_ITEMS = 3
+
+
+class Explanation(NamedTuple):
+    item_id: Any
+    score: float
+    history: pd.DataFrame
+    """item_id, age (0 is the newest) and effect: how much lower the score would be without that event."""
+    intents: pd.DataFrame
+    """intent, its contribution to the score, and the typical_items that it favours most."""
+
+
+@torch.inference_mode()
+def explain(fitted: Fitted, history: list[int], item: int, n_intents: int) -> Explanation:
+    ranker, model, item_ids = fitted.ranker, fitted.ranker.model, fitted.events.item_ids
+    width, vector = model.settings.max_history, model.item_vectors[item]
+    newest_first = history[::-1][: width + 1]  # Without one event, an older one moves into view.
+    ages = range(min(len(history), width))
+    variants = [newest_first, *(newest_first[:age] + newest_first[age + 1 :] for age in ages)]
+    variants = [variant[::-1] for variant in variants if variant]
+    sequences = Sequences.from_lengths(np.concatenate(variants), list(map(len, variants)))
+    score, *without = (ranker.user_vectors(sequences) @ vector).tolist()
+    effects = score - np.array(without or [0.0])
+    events = pd.DataFrame({"item_id": item_ids[newest_first[:width]], "age": ages, "effect": effects})
+
+    fed = torch.tensor([newest_first[:width]], device=vector.device)
+    parts = model.intent_parts(Histories(fed, fed >= 0))[0]
+    contributions, intents = (parts @ vector).topk(min(n_intents, len(parts)))
+    typical = (parts[intents] @ model.item_vectors.T).topk(min(TYPICAL_ITEMS, len(item_ids))).indices.tolist()
+    columns = {"intent": intents.tolist(), "contribution": contributions.tolist()}
+    table = pd.DataFrame(columns | {"typical_items": [item_ids[items].tolist() for items in typical]})
+    return Explanation(item_ids[item], score, events.sort_values("effect", ascending=False, ignore_index=True), table)

@@ -1,0 +1,86 @@
+"""The folder of a run: who may write to it, its checkpoint, and its TensorBoard log."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ..errors import InputError, import_extra
+from ..serving.storage import DESCRIPTION, damaged, load_model, save_model
+from .trainer import Trainer
+
+EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph"}
+"""The settings that a resumed run may change, since the steps so far did not depend on them."""
+
+
+class RunFolder:
+    def __init__(self, path: Path, resume: bool = False, overwrite: bool = False, tensorboard: bool = False) -> None:
+        self.path, self.resume, self.overwrite = path, resume, overwrite
+        self.checkpoint = path / "checkpoint"
+        self.log_type = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter if tensorboard else None
+        self.log: Any = None
+        self.identity: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder for this run. Whatever forbids that shows now, not after training."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"Another run is writing to {self.path}.") from None
+            resumable = (self.checkpoint / DESCRIPTION).exists()
+            occupied = resumable or any(
+                (self.path / name).exists() for name in (DESCRIPTION, "metrics.json", "report.html")
+            )
+            if occupied and not (self.overwrite or (self.resume and resumable)):
+                resume = "--resume to continue it, " * resumable
+                raise InputError(
+                    f"{self.path} already holds a run. Pass {resume}--overwrite to replace it, or another --out."
+                )
+            if self.log_type:
+                self.log = held.enter_context(self.log_type(str(self.path / "tensorboard")))
+            yield
+
+    def start(self, trainer: Trainer, identity: dict[str, Any]) -> None:
+        """Restores the checkpoint, or writes a first one. `identity` is all that tells one run from another."""
+        self.identity = {name: value for name, value in identity.items() if name not in EXTENDABLE}
+        if not (self.resume and (self.checkpoint / DESCRIPTION).exists()):
+            self._save(trainer)
+            return
+        saved, tensors = load_model(self.checkpoint)
+        try:
+            changed = [name for name, value in saved["identity"].items() if self.identity.get(name) != value]
+            if not changed:
+                trainer.restore(saved["progress"], tensors)
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise damaged(self.checkpoint, error) from error
+        if changed and self.overwrite:
+            self._save(trainer)
+        elif changed:
+            before = ", ".join(
+                "other data" if name == "data" else f"{name}={saved['identity'][name]}" for name in changed
+            )
+            raise InputError(f"The run in {self.path} cannot be resumed this way: it was started with {before}.")
+
+    def after_validation(self, trainer: Trainer) -> None:
+        point = trainer.progress.curve[-1]
+        if self.log:
+            self.log.add_scalar("train/loss", point["loss"], point["step"])
+            self.log.add_scalar("valid/recall@20", point["recall"], point["step"])
+        # A validation that `max_steps` forced out of turn is not kept, since a longer run would not have had it.
+        if point["step"] % trainer.settings.validate_every == 0:
+            self._save(trainer)
+
+    def forget_checkpoint(self) -> None:
+        """Once a newer model has replaced the run, resuming it would undo that."""
+        if (self.checkpoint / DESCRIPTION).exists():
+            shutil.rmtree(self.checkpoint)
+
+    def _save(self, trainer: Trainer) -> None:
+        progress, tensors = trainer.state()
+        save_model(self.checkpoint, {"identity": self.identity, "progress": progress}, tensors)
