@@ -39,16 +39,36 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
+def serving(results: dict[str, Any]) -> list[dict[str, str]]:
+    rows = {}
+    for times, cost in results["reading"].items():
+        rows[f"Read and order 10 million generated events, times as {times}"] = "{seconds:.1f} s, {gib:.1f} GiB".format(
+            **cost
+        )
+    for name, cost in results["graph"].items():
+        rows[f"Build the graph of {name} (generated)"] = "{seconds:.2f} s, {mib:,.0f} MiB".format(**cost)
+    recommending = results["recommending"]
+    single = "median {median:.2f} ms, 99th percentile {p99:.2f} ms".format(**recommending["one_history_ms"])
+    rows["Recommend for one history, Beauty"] = single
+    for name, ms in recommending["all_users_ms"].items():
+        ratio = "" if name == "bipcl" else f" ({ms / recommending['all_users_ms']['bipcl']:.1f}× as long)"
+        rows[f"Recommend for Beauty's {recommending['users']:,} users, {name}"] = f"{ms / 1000:.2f} s{ratio}"
+    return [{"task": task, "cost": cost} for task, cost in rows.items()]
+
+
 def section(device: str) -> list[str]:
     runs = [json.loads(path.read_text()) for path in sorted((ROOT / "bench/results").glob(f"{device}-*.json"))]
     if not runs:
         return ["Not measured."]
-    first, rows = runs[0], [row for run in runs for row in run["rows"]]
+    first, rows = runs[0], [row for run in runs for row in run.get("rows", [])]
     versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
     peaks = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in first["peak_gflops"].items())
     parts = [f"{first['hardware']}; {versions}.\nMeasured limits: {peaks}, {first['peak_gb_per_second']:,.0f} GB/s."]
     if steps := [step_cells(row) for row in rows if "step_ms" in row]:
         parts += ["### The whole step and the whole test, paper preset", table(steps)]
+    for run in runs:
+        if "reading" in run:
+            parts += ["### Reading and serving", table(serving(run))]
     if ops := [row for row in rows if "op" in row]:
         plot(ops, ROOT / f"docs/{device}-ops.png")
         parts += ["### Ops", f"![Speed-up of each op over its best rival]({device}-ops.png)"]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from .sequences import Integers, Sequences
+from .sequences import Integers, Sequences, stable_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +54,19 @@ class Interactions:
         cls, users: Integers, user_ids: pd.Index, items: Integers, item_ids: pd.Index, times: Integers | None
     ) -> "Interactions":
         """Events with equal times, or without any, keep their order. Ids without an event are dropped."""
-        (users, used_users), (items, used_items) = pd.factorize(users), pd.factorize(items)
-        # Two stable sorts; the second has the position in its key, which lets numpy use its fast unstable one.
-        order = np.arange(len(users)) if times is None else np.argsort(times, kind="stable")
-        order = order[np.sort(users[order] << 32 | np.arange(len(users))) & 0xFFFFFFFF]
-        sequences = Sequences.from_lengths(items[order], np.bincount(users))
-        return cls(user_ids[used_users], item_ids[used_items], sequences, None if times is None else times[order])
+        counts, has_events = (
+            np.bincount(users, minlength=len(user_ids)),
+            np.bincount(items, minlength=len(item_ids)) > 0,
+        )
+        if times is None:
+            order = stable_order(users)
+        else:
+            by_time = stable_order(times)
+            order = by_time[stable_order(users[by_time])]
+        sequences = Sequences.from_lengths(items[order], counts[counts > 0])
+        if not has_events.all():
+            sequences = sequences.recoded(np.cumsum(has_events) - 1)
+        return cls(user_ids[counts > 0], item_ids[has_events], sequences, None if times is None else times[order])
 
     def to_frame(self) -> pd.DataFrame:
         """Columns user_id and item_id, each user's events oldest first."""

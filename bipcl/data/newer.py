@@ -4,7 +4,7 @@ import numpy as np
 
 from ..errors import InputError
 from .interactions import Interactions, positions_in
-from .sequences import Integers, Sequences
+from .sequences import Integers, Sequences, stable_order
 from .split import Holdout
 
 
@@ -24,7 +24,7 @@ def aligned(old: Interactions, new: Interactions) -> Sequences:
 def is_new(old: Interactions, new: Interactions) -> np.ndarray:
     """For each event of the new log: whether its user has now had that item more often than in the old one."""
     keys = new.sequences.pair_keys()
-    order = np.argsort(keys, kind="stable")
+    order = stable_order(keys)
     earlier = np.empty_like(order)
     earlier[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     return earlier >= occurrences(keys, aligned(old, new).pair_keys())

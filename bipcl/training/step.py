@@ -68,13 +68,15 @@ class GraphedStep(Step):
         return loss
 
     def _capture(self) -> None:
-        graph = torch.cuda.CUDAGraph()
+        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.sampler.device.index]
+        spare_state = generator.clone_state()
         try:
             # The outer context restores the current stream even if ending the capture raises.
             with torch.cuda.stream(self.stream), torch.cuda.graph(graph, stream=self.stream):
                 self.loss = super().__call__()
             self.graph = graph
         except RuntimeError as error:
+            generator.graphsafe_set_state(spare_state)  # A failed capture leaves the old state unusable.
             warnings.warn(f"The step cannot be captured as a CUDA graph, so it runs eagerly: {error}", stacklevel=1)
 
 

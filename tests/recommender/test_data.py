@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from bipcl import InputError, Interactions
 from bipcl.data.graph import cooccurrence_graph
+from bipcl.data.sequences import stable_order
 from bipcl.data.sources import load_split
 from bipcl.settings import Settings
 from bipcl.training.batches import BatchSampler
@@ -96,3 +97,8 @@ def test_split_by_user_is_8_1_1_and_disjoint():
     split = load_split(as_events(ring_walks()), "users")
     parts = [set(np.flatnonzero(split.train.lengths)), set(split.valid.users), set(split.test.users)]
     assert list(map(len, parts)) == [160, 20, 20] and len(set.union(*parts)) == 200
+
+
+@given(st.lists(st.integers(-(2**62), 2**62) | st.integers(0, 3).map(lambda n: n << 60) | st.integers(-2, 2)))
+def test_stable_order(keys):
+    assert stable_order(np.array(keys, np.int64)).tolist() == sorted(range(len(keys)), key=keys.__getitem__)

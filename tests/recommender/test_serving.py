@@ -2,9 +2,7 @@ import csv
 import html.parser
 import json
 
-import faiss
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -69,6 +67,7 @@ def test_all_users_to_a_file_in_chunks(trained, tmp_path, monkeypatch, name, rea
 
 
 def test_export_agrees_with_onnxruntime_and_faiss(trained, tmp_path):
+    faiss, onnxruntime = pytest.importorskip("faiss"), pytest.importorskip("onnxruntime")
     trained.export(tmp_path)
     ids, vectors = json.loads((tmp_path / "item_ids.json").read_text()), np.load(tmp_path / "item_vectors.npy")
     index, session = faiss.IndexFlatIP(vectors.shape[1]), onnxruntime.InferenceSession(tmp_path / "user_encoder.onnx")

@@ -1,6 +1,7 @@
 """From a user's file or table to `Interactions`, with a record of what was left out."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,10 @@ def events_of_frame(frame: Any, options: ReadOptions) -> Interactions:
 def _to_events(raw: RawLog, options: ReadOptions) -> Interactions:
     columns, cells = raw.columns, {at: _decoded(column) for at, column in raw.cells.items()}
     raw.cells.clear()
-    (users, user_ids), (items, item_ids) = (_encode(cells.pop(at)) for at in (columns.user, columns.item))
+    if {columns.user, columns.item} & {*columns.time, columns.event, columns.rating}:
+        raise InputError("The user and item columns cannot also be the time, event or rating column.")
+    with ThreadPoolExecutor(2) as pool:
+        (users, user_ids), (items, item_ids) = pool.map(_encode, map(cells.pop, (columns.user, columns.item)))
     times = None
     if columns.time:
         parts = [cells[at] for at in columns.time]

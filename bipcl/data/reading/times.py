@@ -117,8 +117,9 @@ def _agreed(readings: dict[str, Integers], texts: pa.Table) -> tuple[Integers, s
 
 def _refuse_mixed_zones(texts: pa.Table, place_of: Callable[[int], str]) -> None:
     zoned = pc.match_substring_regex(texts["t"], r":\d\d(\.\d+)? ?([+-]\d\d|[A-Za-z])")
-    offset = pc.match_substring_regex(texts["t"], r":\d\d(\.\d+)? ?[+-](0?[1-9]|[1-9]|00:?[1-9])")
-    if (row := pc.index(zoned, False).as_py()) >= 0 and pc.any(offset).as_py():
+    offset = r":\d\d(\.\d+)? ?[+-](0?[1-9]|00:?[1-9])"
+    row = pc.index(zoned, False).as_py()
+    if row >= 0 and pc.any(pc.match_substring_regex(texts["t"].filter(zoned), offset)).as_py():
         value = texts["t"][row].as_py()
         raise InputError(f"The time {value!r} {place_of(row)} has no time zone, but others have. Use one format.")
 
