@@ -73,7 +73,7 @@ class Split:
 
 
 _NEEDS = {
-    "last": "The split by last events needs a user with four events.",
+    "last": "The split by last events needs a user with four events; try --set split=users.",
     "users": "The split by user needs three users with two events each.",
     "given": "valid.txt and test.txt each need a user with two events.",
     "time": "The split by time needs users with earlier events in each of the last two tenths of the log.",

@@ -60,12 +60,12 @@ class Recipe:
     def new_model(self, settings: Settings, events: Interactions) -> Model:
         if len(events.item_ids) < 2:
             raise InputError("The training events have fewer than two distinct items, so there is nothing to rank.")
-        check_memory(MODELS[self.model_name], settings, events, self.device)
         return MODELS[self.model_name](len(events.item_ids), settings).to(self.device)
 
 
 def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, show_progress: bool) -> Fitted:
     events = events_of(data)
+    check_memory(MODELS[recipe.model_name], recipe.settings(len(events.item_ids)), events, recipe.device)
     split = data if isinstance(data, Split) else split_log(data, recipe.overrides.get("split", Settings.split))
     split = split.in_catalogue(split.trained_items())
     settings, description = recipe.settings(len(split.events.item_ids)), describe_data(events)
@@ -102,6 +102,7 @@ def update(
 ) -> Fitted:
     """Nothing is held out, since the model has learnt most of it. The new events judge the old model instead."""
     events = whole_log(old.events, log, append)
+    check_memory(type(old.ranker.model), old.ranker.model.settings, events, recipe.device)
     codes = positions_in(old.events.item_ids, events.item_ids)
     unseen = {"test": first_new_events(old.events, events).recoded(codes)}
     figures = judge(old.ranker, old.learnt_events().sequences, unseen, old.filter_seen)

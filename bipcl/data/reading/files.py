@@ -71,6 +71,8 @@ def _copy_as_utf8(path: Path, copy: Path, encoding: str) -> None:
         ) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"The gzip file is damaged or cut short ({error}).") from error
+    except OSError as error:
+        raise InputError(f"It cannot be copied to the temporary folder {copy.parents[1]}: {error}") from error
 
 
 def _read_table(path: Path, layout: TableLayout, options: ReadOptions, quoted: bool) -> RawLog:

@@ -39,6 +39,7 @@ def perturb(
     else:
         check_tensor("noise", noise, FLOATS, x.device)
         check_shape("noise", noise, (views, *x.shape))
+        noise = noise.detach().clone()
+    length = torch.linalg.vector_norm(noise, dim=-1, keepdim=True).clamp_(min=1e-12)
     # The step has no gradient, so backward is one sum over the views.
-    length = torch.linalg.vector_norm(noise.detach(), dim=-1, keepdim=True).clamp_(min=1e-12)
-    return x + (noise.detach() * (epsilon / length)).to(x.dtype).mul_(x.detach().sign())
+    return noise.mul_(epsilon / length).to(x.dtype).mul_(x.detach().sign()).add_(x)
