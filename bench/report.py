@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from bipcl.bench.cases import CASES
 from bipcl.bench.tables import best_rival, op_cells, size_of, step_cells
 
 ROOT = Path(__file__).parents[1]
@@ -69,7 +70,7 @@ def section(device: str) -> list[str]:
     for run in runs:
         if "reading" in run:
             parts += ["### Reading and serving", table(serving(run))]
-    if ops := [row for row in rows if "op" in row]:
+    if ops := [row for op in CASES for row in rows if row.get("op") == op]:
         plot(ops, ROOT / f"docs/{device}-ops.png")
         parts += ["### Ops", f"![Speed-up of each op over its best rival]({device}-ops.png)"]
     for op in dict.fromkeys(row["op"] for row in ops):

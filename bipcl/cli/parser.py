@@ -155,7 +155,12 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--min-rating", metavar="X", type=float, help="keep only ratings of X or more")
     add("--core", metavar="N", type=int, help="keep only users and items with N events or more")
     add("--format", metavar="KIND", help="table, sequences, json or parquet (default: by name and first lines)")
-    add("--separator", metavar="TEXT", help="default: found from the header")
+    add(
+        "--separator",
+        metavar="TEXT",
+        type=lambda text: text.replace(r"\t", "\t"),
+        help="default: found from the header",
+    )
     add("--header", action=BooleanOptionalAction, help="whether the first row names columns that are given by position")
     add("--encoding", metavar="NAME", help="default: utf-8")
 

@@ -109,3 +109,8 @@ def test_fallback_on_any_shape(groups, rows, dim, temperature):
     assert_matches(
         partial(bk.info_nce, temperature=temperature), partial(reference.info_nce, temperature=temperature), inputs
     )
+
+
+def test_nearly_solved_pairs_keep_their_gradient_in_bfloat16(target):
+    a = torch.randn(20, 64)
+    check(target, [a, a + 0.3 * torch.randn(20, 64)], temperature=0.1, dtype=torch.bfloat16)

@@ -196,3 +196,8 @@ def test_a_format_or_row_order_settles_it(read):
     log = HEADER + "u,a,03/02/2024\nu,b,02/03/2024\n"
     assert lists(read(log, time_format="%m/%d/%Y")) == {"u": ["b", "a"]}
     assert lists(read(log, time=False)) == lists(read(log, time_format="%d/%m/%Y")) == {"u": ["a", "b"]}
+
+
+def test_a_column_added_to_pairs_is_not_taken_for_items(read):
+    with pytest.raises(InputError, match="line 201 has more columns"):
+        read("1 2\n" * 200 + "1 3 978300760\n", "log.txt")

@@ -17,7 +17,7 @@ import pyarrow.parquet
 
 from ...errors import InputError
 from .columns import Columns, choose_columns
-from .layout import TableLayout, find_table, looks_like_sequences, no_table_error
+from .layout import TableLayout, find_table, kind_of_lines, no_table_error
 from .options import ReadOptions
 from .sql import query
 
@@ -53,9 +53,10 @@ def read_file(path: Path, options: ReadOptions) -> RawLog:
             return _read_json(copy, options)
         if kind != "sequences" and (layout := find_table(lines, options)):
             return _read_table(copy, layout, options, quoted=suffix != ".inter" and len(layout.separator) == 1)
-        named = options.user is not None or options.item is not None
-        if kind == "sequences" or (kind is None and suffix == ".txt" and not named and looks_like_sequences(lines)):
-            return _read_sequences(copy, options)
+        if kind is None and suffix == ".txt" and options.user is None and options.item is None:
+            kind = kind_of_lines(lines)
+        if kind in ("pairs", "sequences"):
+            return _read_sequences(copy, options, only_pairs=kind == "pairs")
         raise no_table_error(lines, options)
 
 
@@ -107,13 +108,20 @@ def _read_table(path: Path, layout: TableLayout, options: ReadOptions, quoted: b
     return RawLog(layout.names, columns, {at: table[f"c{at}"] for at in columns.used}, layout.first_line + 1)
 
 
-def _read_sequences(path: Path, options: ReadOptions) -> RawLog:
+def _read_sequences(path: Path, options: ReadOptions, only_pairs: bool) -> RawLog:
     table = query(
-        r"""SELECT words[1] AS user_id, unnest(CASE WHEN len(words) > 1 THEN words[2:] ELSE [''] END) AS item_id
+        r"""SELECT words[1] AS user_id, unnest(CASE WHEN len(words) > 1 THEN words[2:] ELSE [''] END) AS item_id,
+            len(words) > 2 AS is_long
         FROM (SELECT regexp_extract_all(line, '\S+') AS words FROM read_csv($path, columns = {'line': 'VARCHAR'},
             delim = chr(1), quote = '', header = false, auto_detect = false, max_line_size = 30_000_000))""",
         {"path": str(path)},
     )
+    if only_pairs and (row := pc.index(table["is_long"], True).as_py()) >= 0:
+        raise InputError(
+            f"The lines start as `user item`, but the one near line {row + 1} has more columns. "
+            "If they are all items, use --format sequences."
+        )
+    table = table.drop_columns("is_long")
     names = table.column_names
     columns = choose_columns(names, [], ReadOptions(keep_events=options.keep_events, min_rating=options.min_rating))
     return RawLog(names, columns, dict(enumerate(table.columns)))

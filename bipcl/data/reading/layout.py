@@ -43,15 +43,17 @@ def find_table(lines: list[str], options: ReadOptions) -> TableLayout | None:
     return None
 
 
-def looks_like_sequences(lines: list[str]) -> bool:
-    """`user item` lines, or `user item item …` lines of differing lengths with one line a user."""
+def kind_of_lines(lines: list[str]) -> str | None:
+    """Either "pairs" for `user item` lines, or "sequences" for lines of differing lengths, one a user."""
     rows = [row for row in map(str.split, lines) if row]
     if any(re.search(r"[,;|]|::", line) for line in lines):
-        return False
+        return None
     if len(rows) > 1 and not re.search(r"\d", "".join(rows[0])) and re.search(r"\d", "".join(rows[1])):
-        return False  # Probably a header with unusual names.
+        return None  # Probably a header with unusual names.
     widths = set(map(len, rows))
-    return widths == {2} or (len(widths) > 1 and len({row[0] for row in rows}) == len(rows))
+    if widths == {2}:
+        return "pairs"
+    return "sequences" if len(widths) > 1 and len({row[0] for row in rows}) == len(rows) else None
 
 
 def no_table_error(lines: list[str], options: ReadOptions) -> InputError:

@@ -73,8 +73,9 @@ def _at_once(
     losses = own.neg().to(wide)
     if not training:
         return losses, ()
+    missed = own.expm1()  # Subtracting 1 from a probability near 1 would leave only rounding error.
     logits.mul_(math.log2(math.e)).exp2_()
-    own -= 1
+    own.copy_(missed)
     logits *= 1 / problem.temperature if weights is None else (weights / problem.temperature).to(work)[:, :, None]
     return losses, (torch.bmm(logits, keys), torch.bmm(logits.mT, queries))
 
