@@ -18,12 +18,16 @@ from ..training.run_folder import RunFolder
 from .config import reading_options, training_options
 from .inspection import describe
 
+DEMO_STEPS = 1500
+"""Keeps the demo to about a minute on two cores."""
+
 
 def train(arguments: Namespace) -> None:
     options, reading = training_options(arguments)
-    recommender = Recommender(**options)
     if arguments.data == "demo":
         print(TERMS)
+        options.setdefault("max_steps", DEMO_STEPS)
+    recommender = Recommender(**options)
     folder = {name: getattr(arguments, name) for name in ("out", "resume", "overwrite", "tensorboard")}
     _show_run(recommender.fit(_announced(arguments.data, reading), **folder), arguments)
     if arguments.data == "demo":

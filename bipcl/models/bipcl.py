@@ -68,7 +68,7 @@ DEFAULT_SETTINGS = {
     "contrast_batch": 32,
     "learning_rate": 0.005,
     "weight_decay": 0.05,
-    "patience": 8,
+    "patience": 5,
     "least_gain": 0.01,
 }
 
