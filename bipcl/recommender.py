@@ -155,8 +155,7 @@ class Recommender:
         """The same table, by default for all known users, to a .parquet or .csv file in bounded memory."""
         _check_count("k", k)
         ranker, (names, sequences) = self._ranker(allow, block), self._whom(users, histories)
-        size = max(1, WRITTEN_ROWS // min(k, ranker.model.n_items))
-        chunks = np.split(np.arange(len(names)), range(size, len(names), size))
+        chunks = sequences.chunks(max(1, WRITTEN_ROWS // min(k, ranker.model.n_items)))
         write_frames(Path(path), (self._table(ranker, names[at], sequences.take(at), k, filter_seen) for at in chunks))
 
     def similar_items(self, items: Ids, k: int = 20) -> pd.DataFrame:

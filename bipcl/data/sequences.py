@@ -40,6 +40,10 @@ class Sequences:
         shifts = self.offsets[which] + start - (np.cumsum(lengths) - lengths)
         return Sequences.from_lengths(self.items[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
 
+    def chunks(self, size: int) -> list[Integers]:
+        """The sequences' positions, `size` at a time. There is always at least one chunk."""
+        return np.split(np.arange(len(self)), range(size, len(self), size))
+
     def keep(self, mask: NDArray[np.bool_]) -> "Sequences":
         """Without the entries where `mask` is false. Sequences that become empty stay."""
         return Sequences(self.items[mask], np.concatenate([[0], np.cumsum(mask)])[self.offsets])

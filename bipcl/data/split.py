@@ -62,6 +62,10 @@ class Split:
             raise InputError(f"The log is too small to hold events out. {_NEEDS[kind]}")
         return cls(events, events.sequences.take(np.arange(len(train_stops)), 0, train_stops), valid, test, kind)
 
+    def keeps_seen(self, setting: str) -> bool:
+        """Whether the papers' protocol decides the figures, given the setting `seen`."""
+        return self.kind == "given" and setting == "auto"
+
     def trained_items(self) -> pd.Index:
         return catalogue_of(self.train, self.events.item_ids)
 

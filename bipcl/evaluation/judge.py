@@ -8,6 +8,8 @@ from ..serving.rankers import ModelRanker, PopularRanker
 from .metrics import evaluate
 from .walk import WalkRanker
 
+OF_SAVED_MODEL = "These figures belong to the saved model."
+
 WALK_USERS = 5000
 """The walk costs two passes over the graph for every 64 users, so it is judged on a sample of no more than this."""
 

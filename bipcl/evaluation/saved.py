@@ -4,21 +4,21 @@ from typing import Any
 
 from ..data.interactions import Interactions
 from ..data.newer import aligned, unlearnt
-from ..data.sources import events_of
-from ..data.split import Split, split_log
+from ..data.sources import events_of, load_split
+from ..data.split import Split
 from ..errors import InputError
 from ..serving.fitted import Fitted
-from .judge import judge
+from .judge import OF_SAVED_MODEL, judge
 
 
 def judge_saved(fitted: Fitted, data: Interactions | Split, filter_seen: bool | None) -> dict[str, Any]:
     settings, run = fitted.ranker.model.settings, fitted.metrics
-    whole = data if isinstance(data, Split) else split_log(data, settings.split)
+    whole = load_split(data, settings.split)
     split = whole.in_catalogue(fitted.events.item_ids)
     if len(split.events) == 0:
         raise InputError("The model knows none of the items in this data.")
     if filter_seen is None:
-        filter_seen = fitted.filter_seen and not (split.kind == "given" and settings.seen == "auto")
+        filter_seen = fitted.filter_seen and not split.keeps_seen(settings.seen)
 
     if run["data"]["fingerprint"] == events_of(data).fingerprint() and fitted.learnt_counts.sum() == len(whole.events):
         # Nothing of this log is left to hold out. The run took its figures before that was so.
@@ -35,7 +35,7 @@ def judge_saved(fitted: Fitted, data: Interactions | Split, filter_seen: bool | 
         raise InputError(
             "The model has learnt every event that this data holds out. Its own figures are in metrics.json."
         )
-    note = "These figures belong to the saved model."
+    note = OF_SAVED_MODEL
     if skipped := len(split.valid) + len(split.test) - sum(map(len, parts.values())):
         note += f" {skipped:,} held-out cases are left out, because it has learnt their events."
     return {"model": fitted.model_name, "figures_of": note} | judge(fitted.ranker, split.train, parts, filter_seen)

@@ -20,8 +20,7 @@ class WalkRanker(Ranker):
         self.arrivals = cooccurrence_graph(train, n_items, WINDOW).transposed
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        chunks = np.split(np.arange(len(histories)), range(WALKERS, len(histories), WALKERS))
-        lists = [self._rank_some(histories.take(chunk), k, filter_seen) for chunk in chunks]
+        lists = [self._rank_some(histories.take(chunk), k, filter_seen) for chunk in histories.chunks(WALKERS)]
         scores, items = (torch.cat(parts).numpy() for parts in zip(*lists, strict=True))
         return scores, items
 

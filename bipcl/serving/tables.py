@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from ..data.arrow import is_text
 from ..errors import InputError
 from .rankers import Ranking
 from .storage import replacing
@@ -47,7 +48,7 @@ def write_frames(path: Path, frames: Iterable[pd.DataFrame]) -> None:
 def _without_formulas(table: pa.Table) -> pa.Table:
     """A spreadsheet runs a cell that starts with = + - or @, even in quotes. An apostrophe makes it text."""
     for at, column in enumerate(table.columns):
-        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        if is_text(column):
             defused = pc.replace_substring_regex(column, r"^(\s*[=+@]|\s*-\d*\D|[\t\r])", r"'\1")
             table = table.set_column(at, table.column_names[at], defused)
     return table

@@ -11,10 +11,10 @@ import torch
 
 from ..data.interactions import Interactions, positions_in
 from ..data.newer import first_new_events, whole_log
-from ..data.sources import events_of
-from ..data.split import Holdout, Split, catalogue_of, split_log
+from ..data.sources import events_of, load_split
+from ..data.split import Holdout, Split, catalogue_of
 from ..errors import InputError
-from ..evaluation.judge import judge
+from ..evaluation.judge import OF_SAVED_MODEL, judge
 from ..evaluation.metrics import recall
 from ..models import MODELS
 from ..models.base import Model
@@ -28,7 +28,6 @@ from .trainer import Trainer
 VALIDATION_USERS = 5000
 """Early stopping looks at no more users than this. Reported figures use all."""
 
-OF_SAVED_MODEL = "These figures belong to the saved model."
 OF_MODEL_BEFORE_REFIT = (
     "These figures belong to the model before it learnt the held-out events. The saved model has learnt those too."
 )
@@ -66,12 +65,12 @@ class Recipe:
 def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, show_progress: bool) -> Fitted:
     events = events_of(data)
     check_memory(MODELS[recipe.model_name], recipe.settings(len(events.item_ids)), events, recipe.device)
-    split = data if isinstance(data, Split) else split_log(data, recipe.overrides.get("split", Settings.split))
+    split = load_split(data, recipe.overrides.get("split", Settings.split))
     split = split.in_catalogue(split.trained_items())
     settings, description = recipe.settings(len(split.events.item_ids)), describe_data(events)
     popular, valid = PopularRanker.of(split.train, len(split.events.item_ids)), split.valid.sample(VALIDATION_USERS)
     served_choices = _filter_choices(settings, valid)
-    judged_choices = [False] if split.kind == "given" and settings.seen == "auto" else served_choices
+    judged_choices = [False] if split.keeps_seen(settings.seen) else served_choices
 
     def validate(model: Model) -> float:
         return max(recall(ModelRanker(model, popular), valid, choice) for choice in judged_choices)
@@ -87,7 +86,7 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
 
     filter_seen = max(served_choices, key=lambda choice: recall(ranker, valid, choice))
     parts = {"valid": split.valid, "test": split.test}
-    metrics = judge(ranker, split.train, parts, filter_seen and filter_seen in judged_choices) | run
+    metrics = judge(ranker, split.train, parts, filter_seen and not split.keeps_seen(settings.seen)) | run
     made = (recipe.model_name, recipe.preset, recipe.seed)
     fitted = Fitted(*made, ranker, split.events, split.train.lengths, filter_seen, metrics)
     if split.kind == "given" or not settings.refit:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
+from ..arrow import is_text
 from ..interactions import Interactions
 from .columns import choose_columns
 from .files import SAMPLE_ROWS, RawLog, read_file
@@ -85,12 +86,8 @@ def _to_events(raw: RawLog, options: ReadOptions) -> Interactions:
     return dataclasses.replace(events, reading=reading)
 
 
-def _is_text(column: Any) -> bool:
-    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-
-
 def _trimmed(column: Any) -> Any:
-    return pc.utf8_trim_whitespace(column) if _is_text(column) else column
+    return pc.utf8_trim_whitespace(column) if is_text(column) else column
 
 
 def _decoded(column: Any) -> Any:
@@ -111,14 +108,14 @@ def _from_pandas(series: pd.Series) -> Any:
 
 
 def _is_blank(column: Any) -> np.ndarray:
-    blank = pc.equal(column, "").fill_null(True) if _is_text(column) else column.is_null(nan_is_null=True)
+    blank = pc.equal(column, "").fill_null(True) if is_text(column) else column.is_null(nan_is_null=True)
     return blank.to_numpy()
 
 
 def _encode(column: Any) -> tuple[np.ndarray, pd.Index]:
     """A code for each row, -1 where it is blank, and the ids that the codes stand for."""
     kind = column.type
-    if not (_is_text(column) or pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind)):
+    if not (is_text(column) or pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind)):
         raise InputError(f"Ids must be text or numbers, but a column of them has the type {kind}.")
     if len(column) == column.null_count:
         return np.full(len(column), -1, np.int32), pd.Index([])

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
+from ..arrow import is_text
 from ..sequences import Integers
 from .sql import query
 
@@ -65,7 +66,7 @@ OTHERS = [
 
 def read_times(column: Any, time_format: str | None, place_of: Callable[[int], str]) -> tuple[Integers, str]:
     """The integers, and the spelling's name. The column has no nulls; `place_of` names a row in messages."""
-    if pa.types.is_large_string(column.type) or pa.types.is_string(column.type):
+    if is_text(column):
         times, name = _read_text(pa.table({"t": column}), time_format, place_of)
     elif pa.types.is_temporal(column.type) or pa.types.is_integer(column.type):
         times, name = column.to_numpy().astype(np.int64), str(column.type)
