@@ -1,28 +1,54 @@
-"""Times the Triton ops under each tiling on a GPU, to choose the table in `bipcl_kernels.tiles.choose_tiling`."""
+"""Times each Triton kernel under each tiling on a GPU, to choose the table in `bipcl_kernels.tiles`.
 
+    python bench/tune.py bfloat16:64 float32:128
+
+It prints a line for each op and tiling, with its kernels' microseconds. All tilings are first compiled in parallel.
+"""
+
+import contextlib
 import itertools
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
 import triton
+from torch.profiler import ProfilerActivity, profile
 
-from bipcl.bench.cases import OURS, make_case
+from bipcl.bench.cases import CASES, OURS
 from bipcl.bench.ops import make_call
 from bipcl_kernels import tiles
 
-SIZES = {"intent_fusion": {"n": 16_384, "d": 64, "k": 512}, "info_nce": {"n": 16_384, "d": 64}}
+SIZES = {"intent_fusion": {"n": 131_072, "k": 512}, "info_nce": {"n": 16_384}}
+TILINGS = [
+    tiles.Tiling(owned, streamed, warps, stages)
+    for (owned, warps), streamed, stages in itertools.product([(64, 4), (128, 4), (128, 8)], [32, 64, 128], [2, 3])
+]
+
+
+def run(op: str, case: str, tiling: tiles.Tiling, timed: bool = False) -> None:
+    name, dim = case.split(":")
+    dtype = getattr(torch, name)
+    inputs = CASES[op][0](lambda *shape: torch.randn(shape, device="cuda", dtype=dtype), d=int(dim), **SIZES[op])
+    call = make_call(inputs, OURS, backward=True)
+    with mock.patch.object(tiles, "choose_tiling", return_value=tiling), contextlib.suppress(triton.OutOfResources):
+        call()
+        if timed:
+            with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+                for _ in range(5):
+                    call()
+                torch.cuda.synchronize()
+            ours = [event for event in profiler.key_averages() if event.key.startswith(("fusion", "contrast"))]
+            print(case, tuple(tiling), *(f"{event.key} {event.device_time:.0f}" for event in ours), flush=True)
 
 
 def main() -> None:
-    for op, size in SIZES.items():
-        call = make_call(make_case(op, size, torch.device("cuda"), torch.bfloat16), OURS, backward=True)
-        for (owned, warps), streamed, stages in itertools.product([(64, 4), (128, 8)], [64, 128], [2, 3]):
-            tiling = tiles.Tiling(owned, streamed, warps, stages)
-            with mock.patch.object(tiles, "choose_tiling", return_value=tiling):
-                try:
-                    print(op, tiling, f"{triton.testing.do_bench(call):.4f} ms", flush=True)
-                except triton.OutOfResources as error:
-                    print(op, tiling, error)
+    jobs = list(itertools.product(SIZES, sys.argv[1:], TILINGS))
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(run, *zip(*jobs, strict=True)))
+    for job in jobs:
+        run(*job, timed=True)
 
 
 if __name__ == "__main__":

@@ -46,27 +46,38 @@ def padded_width(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def choose_tiling(x: Tensor, tensor_cores: bool) -> Tiling:
-    """Tiles that fit the 99 KiB of shared memory of a consumer card. 64 rows keep Hopper's wgmma."""
-    row_bytes = padded_width(x.shape[-1]) * x.element_size()
-    warps = 4 if tensor_cores else 8  # Without tensor cores, four warps spill.
-    if row_bytes > 256:
-        return Tiling(32 if row_bytes <= 512 else 16, 16, warps, 1)
-    if not tensor_cores:
-        return Tiling(64, 16, warps, 2)
-    return Tiling(64, 64 if row_bytes <= 128 else 32, warps, 2)
+TILINGS = {
+    (2, 64): Tiling(64, 64, 4, 3),
+    (2, 128): Tiling(64, 64, 4, 2),
+    (2, 256): Tiling(64, 32, 4, 2),
+    (4, 64): Tiling(64, 32, 4, 2),
+    (4, 128): Tiling(64, 16, 4, 2),
+    (4, 256): Tiling(16, 16, 4, 1),
+}
+"""By an element's bytes and a row's width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
+
+
+def choose_tiling(x: Tensor) -> Tiling:
+    return TILINGS[x.element_size(), max(64, padded_width(x.shape[-1]))]
+
+
+def product_precision(x: Tensor) -> str:
+    """fp32 is multiplied as six bfloat16 products of its parts, which is as exact as fp32 and uses tensor cores."""
+    if x.dtype != torch.float32 or triton.knobs.runtime.interpret:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip else "bf16x6"
 
 
 def matmul_options(x: Tensor) -> dict[str, Any]:
     """The compile-time arguments of a kernel that multiplies tiles of `x`."""
-    use_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
-    tiling = choose_tiling(x, tensor_cores=use_tf32 or x.dtype != torch.float32)
+    tiling = choose_tiling(x)
     return {
         "DIM": x.shape[-1],
         "WIDTH": padded_width(x.shape[-1]),
         "OWNED": tiling.owned,
         "STREAMED": tiling.streamed,
-        "PRECISION": "tf32" if use_tf32 else "ieee",
+        "STAGES": tiling.num_stages,
+        "PRECISION": product_precision(x),
         "num_warps": tiling.num_warps,
         "num_stages": tiling.num_stages,
     }

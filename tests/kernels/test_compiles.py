@@ -26,7 +26,7 @@ MATMUL_KERNELS = {
     "contrast_scan",
     "contrast_backward",
 }
-KERNELS = MATMUL_KERNELS | {"contrast_normalize", "contrast_finish", "hop_rows"}
+KERNELS = MATMUL_KERNELS | {"contrast_normalize", "contrast_finish", "hop_rows", "perturb_rows"}
 
 # The widest rows of every tiling, an awkward width, and sizes of 1, which Triton turns into constants.
 EVERY_CASE = [
@@ -61,6 +61,6 @@ def test_bfloat16_on_hopper_uses_tensor_cores_without_spills():
     assert all(row["tensor_cores"] == ["wgmma"] for row in compiled if row["kernel"] in MATMUL_KERNELS)
 
 
-def test_float32_means_float32():
+def test_float32_is_not_rounded_to_tf32():
     compiled = [row for row in compile_for("90") if row["case"] == "float32:64"]
-    assert compiled and not any(row["tensor_cores"] for row in compiled)
+    assert compiled and not any(row["tf32"] for row in compiled)

@@ -46,7 +46,7 @@ IDS = torch.arange(4)
         (lambda: bk.CsrGraph.from_scipy(scipy.sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))), IndexError, "columns"),
         (lambda: bk.CsrGraph.from_torch(torch.eye(2, requires_grad=True)), ValueError, "constant"),
         (lambda: bk.perturb(X, -1), ValueError, "epsilon"),
-        (lambda: bk.perturb(X, backend="triton"), ValueError, "backend must be one of"),
+        (lambda: bk.perturb(X, backend="cusparse"), ValueError, "backend must be one of"),
         (lambda: bk.topk_scores(X, P, 2), ValueError, "must have shapes"),
         (lambda: bk.topk_scores(X, X, 2, exclude=(IDS, IDS + 1)), IndexError, "excluded items"),
     ],

@@ -7,11 +7,16 @@ from tests.support.ops import DTYPES, assert_matches
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(30, 48), (2, 3, 5), (0, 8)])
-def test_matches_formula(dtype, shape):
+@pytest.mark.parametrize("shape", [(70, 48), (2, 3, 5), (0, 8)])
+def test_matches_formula(target, dtype, shape):
     noise = torch.randn(2, *shape)
-    op, formula = ((lambda x: bk.perturb(x, 0.1, noise=noise)), (lambda x: reference.perturb(x, 0.1, noise.to(x))))
-    assert_matches(op, formula, [torch.randn(shape)], dtype)
+    assert_matches(
+        lambda x: bk.perturb(x, 0.1, noise=noise.to(x.device), backend=target.backend),
+        lambda x: reference.perturb(x, 0.1, noise.to(x)),
+        [torch.randn(shape).where(torch.rand(shape) > 0.1, 0)],
+        dtype,
+        target.device,
+    )
 
 
 def test_views_differ_lie_at_epsilon_and_follow_the_seed():

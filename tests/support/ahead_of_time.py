@@ -29,6 +29,7 @@ def call_ops(dtype, dim, rows):
     outputs = [
         *bk.intent_fusion(x, leaf(dim, rows), leaf(2 * dim, dim)),
         bk.info_nce(x, x, valid=valid),
+        bk.perturb(x),
         bk.sampled_softmax(x, x, x, positive_ids=ids),
         bk.propagate(bk.CsrGraph.from_torch(torch.eye(rows)), x, 1, ids),
     ]
@@ -36,6 +37,8 @@ def call_ops(dtype, dim, rows):
     if dtype == torch.bfloat16 and dim == 64:  # The variants in which optional pointers are absent.
         (bk.info_nce(x, x) + bk.intent_fusion(x, leaf(dim, rows), leaf(2 * dim, dim))[0].sum()).backward()
         bk.info_nce(x.detach(), x.detach())
+    if dtype != torch.float32:
+        bk.info_nce(x, x, reduction="none").backward(torch.ones(rows))
 
 
 def record_launches(dtype, dim, rows):
@@ -66,6 +69,7 @@ def describe(compiled):
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
         instructions = [name for name in ("wgmma", "tcgen05", "mma.sync") if name in compiled.asm["ptx"]]
         figures |= {"registers": int(registers), "spilled": int(spilled), "tensor_cores": instructions}
+        figures["tf32"] = ".tf32" in compiled.asm["ptx"]
     return figures
 
 

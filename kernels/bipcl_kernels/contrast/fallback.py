@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..precision import SAFE_EXPONENT, product_dtype, sum_dtype
+from ..precision import product_dtype, sum_dtype
 from ..products import add_product, product
 from .problem import SMALLEST_NORM, Problem
 
@@ -109,7 +109,6 @@ class _Strip:
     def __init__(self, negatives: Tensor, n_queries: int, problem: Problem, training: bool) -> None:
         self.negatives, self.problem, self.training = negatives, problem, training
         self.scale = math.log2(math.e) / problem.temperature
-        self.needs_shift = not (problem.normalize and self.scale <= SAFE_EXPONENT)
         self.tiles: list[tuple[int, Tensor, Tensor | None]] = []  # First key, exponentials, and their shift.
 
         n_groups, width = len(negatives), max(negatives.shape[1], 1)
@@ -136,7 +135,7 @@ class _Strip:
         if negatives.shape[1] == 0:
             return torch.zeros_like(own), torch.zeros_like(own), torch.zeros_like(queries)
         scaled, rest, pull = scaled.to(negatives.dtype).mT, torch.zeros_like(own), None
-        shift = own.to(negatives.dtype)[:, None] if self.needs_shift else None
+        shift = None if self.problem.is_bounded else own.to(negatives.dtype)[:, None]
         self.tiles.clear()
         for start, transposed in zip(range(0, negatives.shape[1], self.tile_keys), self.transposed, strict=True):
             keys = negatives[:, start : start + self.tile_keys]

@@ -34,6 +34,16 @@ def _identify(
 
 
 @triton.jit
+def _without_positives(
+    logits: tl.tensor, row_ids: tl.tensor, column_ids: tl.tensor, ids_ptr: tl.tensor, on_diagonal: tl.tensor
+) -> tl.tensor:
+    """-inf where a key has its query's id. If ids are positions, only tiles on the diagonal have such a place."""
+    if ids_ptr is not None or on_diagonal:
+        logits = tl.where(row_ids[:, None] != column_ids[None, :], logits, -float("inf"))
+    return logits
+
+
+@triton.jit
 def _store_units(
     x_ptr: tl.tensor,
     units_ptr: tl.tensor,
@@ -104,34 +114,42 @@ def contrast_scan(
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    BOUNDED: tl.constexpr,
 ) -> None:
     """A program owns OWNED queries, and runs an online softmax over one span of their negatives.
 
-    It writes the span's largest logit, its mass Σ exp(s − peak), and its pull Σ exp(s − peak) key.
+    It writes the span's largest logit, its mass Σ exp(s − peak), and its pull Σ exp(s − peak) key. BOUNDED logits
+    cannot overflow, so their peak stays 0.
     """
     group, rows = _own_block(n_queries, OWNED)
     part, features, is_row = tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH), rows < n_queries
     queries = load_tile(queries_ptr, group * n_queries + rows, is_row, features, DIM)
     own_ids, _ = _identify(ids_ptr, None, group * n_keys, rows, is_row)
+    first_row = tl.min(rows)
 
-    peak = tl.full([OWNED], -3e38, tl.float32)  # Finite, so that a tile without negatives gives no NaN.
+    peak = tl.full([OWNED], 0 if BOUNDED else -3e38, tl.float32)  # Finite, or a tile without negatives gives NaN.
     mass = tl.zeros([OWNED], tl.float32)
     pull = tl.zeros([OWNED, WIDTH], tl.float32)
     first = first_negative + part * span
     last = tl.minimum(first + span, n_keys)
-    for start in range(first, last, STREAMED):
+    for start in tl.range(first, last, STREAMED, num_stages=STAGES):
         columns = start + tl.arange(0, STREAMED)
         keys = load_tile(keys_ptr, group * n_keys + columns, columns < last, features, DIM)
         ids, valid = _identify(ids_ptr, valid_ptr, group * n_keys, columns, columns < last)
         logits = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * (scale * LOG2_E)
-        logits = tl.where(valid[None, :] & (own_ids[:, None] != ids[None, :]), logits, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        decay, weights = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
-        mass = mass * decay + tl.sum(weights, 1)
+        logits += tl.where(valid, 0.0, -float("inf"))[None, :]
+        on_diagonal = (first_row < start + STREAMED) & (start < first_row + OWNED)
+        logits = _without_positives(logits, own_ids, ids, ids_ptr, on_diagonal)
+        if not BOUNDED:
+            new_peak = tl.maximum(peak, tl.max(logits, 1))
+            decay, peak = tl.exp2(peak - new_peak), new_peak
+            logits, mass, pull = logits - peak[:, None], mass * decay, pull * decay[:, None]
+        weights = tl.exp2(logits)
+        mass += tl.sum(weights, 1)
         if pull_ptr is not None:
-            pull = tl.dot(weights.to(keys.dtype), keys, pull * decay[:, None], input_precision=PRECISION)
-        peak = new_peak
+            pull = tl.dot(weights.to(keys.dtype), keys, pull, input_precision=PRECISION)
 
     slots = (part * n_groups + group) * n_queries + rows
     tl.store(peak_ptr + slots, peak, is_row)
@@ -172,24 +190,26 @@ def contrast_finish(
     positives = load_tile(keys_ptr, group * n_keys + rows, is_row, features, DIM).to(tl.float32)
     own = tl.sum(queries * positives, 1) * (scale * LOG2_E)
 
-    peak = own
+    # From here on, logits count from the positive's.
+    peak = tl.zeros([OWNED], tl.float32)
     rest = tl.zeros([OWNED], tl.float32)
     pull = tl.zeros([OWNED, WIDTH], tl.float32)
     for part in range(n_parts):
         slots = (part * n_groups + group) * n_queries + rows
-        part_peak = tl.load(peak_ptr + slots, is_row, other=0.0)
+        part_mass = tl.load(mass_ptr + slots, is_row, other=0.0)
+        part_peak = tl.where(part_mass == 0, -float("inf"), tl.load(peak_ptr + slots, is_row, other=0.0) - own)
         new_peak = tl.maximum(peak, part_peak)
         decay, weight = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
-        rest = rest * decay + weight * tl.load(mass_ptr + slots, is_row, other=0.0)
+        rest = rest * decay + weight * part_mass
         if pull_ptr is not None:
             pull = pull * decay[:, None] + weight[:, None] * load_tile(pull_ptr, slots, is_row, features, DIM)
         peak = new_peak
 
-    mass = rest + tl.exp2(own - peak)
+    mass = rest + tl.exp2(-peak)
     _, valid = _identify(None, valid_ptr, group * n_keys, rows, is_row)
-    tl.store(loss_ptr + query_rows, tl.where(valid, (peak - own + tl.log2(mass)) / LOG2_E, 0.0), is_row)
+    tl.store(loss_ptr + query_rows, tl.where(valid, (peak + tl.log2(mass)) / LOG2_E, 0.0), is_row)
     if pull_ptr is not None:
-        tl.store(lse_ptr + query_rows, peak + tl.log2(mass), is_row)
+        tl.store(lse_ptr + query_rows, own + peak + tl.log2(mass), is_row)
         tl.store(miss_ptr + query_rows, rest / mass, is_row)
         direction = (pull - rest[:, None] * positives) / mass[:, None]
         store_tile(direction_ptr, query_rows, is_row, features, DIM, direction)
@@ -219,42 +239,48 @@ def contrast_backward(
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    EQUAL_WEIGHTS: tl.constexpr,
 ) -> None:
     """A program owns OWNED keys and streams all queries past them. It also finishes the queries beside its keys."""
     group, rows = _own_block(n_keys, OWNED)
     features, is_key, key_rows = tl.arange(0, WIDTH), rows < n_keys, group * n_keys + rows
     keys = load_tile(keys_ptr, key_rows, is_key, features, DIM)
     own_ids, own_valid = _identify(ids_ptr, valid_ptr, group * n_keys, rows, is_key)
-    is_negative = own_valid & (rows >= first_negative)
+    first_row = tl.min(rows)
     weights_ptr += group * weight_group_stride
 
-    # Weighted probabilities, about 1/N², underflow float16. Lift the largest weight to 2¹⁴ for the product.
-    lift = 1.0
-    if keys.dtype == tl.float16:
+    # The product takes weights as multiples of `unit`. Probabilities would underflow float16, so it lifts them.
+    unit = tl.load(weights_ptr, n_queries > 0, other=0.0) if EQUAL_WEIGHTS else 1.0
+    lift: tl.constexpr = 16384.0 if keys.dtype == tl.float16 else 1.0
+    if keys.dtype == tl.float16 and not EQUAL_WEIGHTS:
         largest = tl.full([1024], 1e-30, tl.float32)
         for start in range(0, n_queries, 1024):
             at = start + tl.arange(0, 1024).to(tl.int64)
             largest = tl.maximum(largest, tl.abs(tl.load(weights_ptr + at * weight_row_stride, at < n_queries, 0.0)))
-        lift = 16384.0 / tl.max(largest)
+        unit = tl.max(largest)
 
     push = tl.zeros([OWNED, WIDTH], tl.float32)
-    for start in range(0, n_queries, STREAMED):
+    for start in tl.range(0, n_queries, STREAMED, num_stages=STAGES):
         columns = start + tl.arange(0, STREAMED).to(tl.int64)
         ids, valid = _identify(ids_ptr, valid_ptr, group * n_keys, columns, columns < n_queries)
         queries = load_tile(queries_ptr, group * n_queries + columns, columns < n_queries, features, DIM)
-        lse = tl.load(lse_ptr + group * n_queries + columns, valid, other=float("inf"))
-        weights = tl.load(weights_ptr + columns * weight_row_stride, valid, other=0.0) * lift
+        lse = tl.load(lse_ptr + group * n_queries + columns, columns < n_queries, other=0.0)
+        lse = tl.where(valid, lse, float("inf"))
         logits = tl.dot(keys, tl.trans(queries), input_precision=PRECISION) * (scale * LOG2_E)
-        logits = tl.where(is_negative[:, None] & (own_ids[:, None] != ids[None, :]), logits, -float("inf"))
-        weighted = tl.exp2(logits - lse[None, :]) * weights[None, :]
-        push = tl.dot(weighted.to(keys.dtype), queries, push, input_precision=PRECISION)
+        on_diagonal = (first_row < start + STREAMED) & (start < first_row + OWNED)
+        weighted = tl.exp2(_without_positives(logits - lse[None, :], own_ids, ids, ids_ptr, on_diagonal))
+        if not EQUAL_WEIGHTS:
+            weighted *= tl.load(weights_ptr + columns * weight_row_stride, valid, other=0.0)[None, :] / unit
+        push = tl.dot((weighted * lift).to(keys.dtype), queries, push, input_precision=PRECISION)
+    push = tl.where((own_valid & (rows >= first_negative))[:, None], push, 0.0)
 
     is_query, query_rows = rows < n_queries, group * n_queries + rows
     own_weights = tl.load(weights_ptr + rows * weight_row_stride, is_query & own_valid, other=0.0)
     own_queries = load_tile(queries_ptr, query_rows, is_query, features, DIM).to(tl.float32)
     miss = tl.load(miss_ptr + query_rows, is_query, other=0.0)
-    grad_keys = (push / lift - (own_weights * miss)[:, None] * own_queries) * scale
+    grad_keys = (push * (unit / lift) - (own_weights * miss)[:, None] * own_queries) * scale
     grad_keys = _through_units(grad_keys, keys.to(tl.float32), key_factor_ptr, key_rows, is_key)
     store_tile(grad_keys_ptr, key_rows, is_key, features, DIM, grad_keys)
     grad_queries = load_tile(direction_ptr, query_rows, is_query, features, DIM) * (own_weights * scale)[:, None]
@@ -286,7 +312,8 @@ def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> 
     pull = floats(parts, *queries.shape) if training else None
     spans = (floats(parts, n_groups, n_queries), floats(parts, n_groups, n_queries), pull)
     arguments = (problem.ids, problem.valid, *spans, *sizes, problem.first_negative, span, scale)
-    launch(contrast_scan, (blocks, parts), queries, keys, *arguments, **options)
+    bounded = problem.is_bounded and queries.dtype != torch.float16
+    launch(contrast_scan, (blocks, parts), queries, keys, *arguments, **options, BOUNDED=bounded)
 
     losses = floats(n_groups, n_queries)
     kept = (torch.empty_like(losses), torch.empty_like(losses), floats(*queries.shape)) if training else (None,) * 3
@@ -299,7 +326,7 @@ def backward(
     grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, *kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     (n_groups, n_queries, _), n_keys = queries.shape, keys.shape[1]
-    options = matmul_options(queries)
+    options = matmul_options(queries) | {"EQUAL_WEIGHTS": grad_losses.stride(1) == 0}
     gradients = (torch.empty_like(queries), torch.empty_like(keys))
     tensors = (queries, keys, *kept, problem.ids, problem.valid, grad_losses, *gradients)
     numbers = (*grad_losses.stride(), n_queries, n_keys, problem.first_negative, 1 / problem.temperature)

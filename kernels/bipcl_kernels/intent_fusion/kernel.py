@@ -20,15 +20,6 @@ def _scores(x: tl.tensor, prototypes: tl.tensor, is_intent: tl.tensor, PRECISION
 
 
 @triton.jit
-def _score_gradient(
-    assignment: tl.tensor, into_z: tl.tensor, prototypes: tl.tensor, delta: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """Softmax's backward for one tile. `delta` is each row's Σ into_z ⊙ z."""
-    into_assignment = tl.dot(into_z, prototypes, input_precision=PRECISION)
-    return (assignment * (into_assignment - delta[:, None])).to(prototypes.dtype)
-
-
-@triton.jit
 def fusion_forward(
     x_ptr: tl.tensor,
     prototypes_ptr: tl.tensor,
@@ -43,6 +34,7 @@ def fusion_forward(
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program owns OWNED rows. It streams the prototypes through an online softmax, then the gate's columns."""
@@ -53,7 +45,7 @@ def fusion_forward(
     peak = tl.full([OWNED], -float("inf"), tl.float32)
     mass = tl.zeros([OWNED], tl.float32)
     mix = tl.zeros([OWNED, WIDTH], tl.float32)
-    for start in range(0, n_intents, STREAMED):
+    for start in tl.range(0, n_intents, STREAMED, num_stages=STAGES):
         intents = start + tl.arange(0, STREAMED)
         prototypes = load_tile(prototypes_ptr, features, is_feature, intents, n_intents)
         scores = _scores(x, prototypes, intents < n_intents, PRECISION)
@@ -70,7 +62,7 @@ def fusion_forward(
     COLUMNS: tl.constexpr = min(WIDTH, STREAMED)
     if COLUMNS < WIDTH:
         tl.debug_barrier()
-    for start in range(0, DIM, COLUMNS):
+    for start in tl.range(0, DIM, COLUMNS, num_stages=1):
         columns = start + tl.arange(0, COLUMNS)
         weight_x = load_tile(weight_ptr, features, is_feature, columns, DIM)
         weight_z = load_tile(weight_ptr + DIM * DIM, features, is_feature, columns, DIM)
@@ -102,9 +94,13 @@ def fusion_backward_rows(
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program owns OWNED rows. It writes their gradient, and what flows into the gate's logits and into z."""
+    """A program owns OWNED rows. It writes their gradient, and what flows into the gate's logits and into z.
+
+    `delta` is each row's Σ into_z ⊙ z, which softmax's backward subtracts.
+    """
     rows, features = block_of(tl.program_id(0), OWNED), tl.arange(0, WIDTH)
     is_row, is_feature = rows < n_rows, features < DIM
     dtype = x_ptr.dtype.element_ty
@@ -114,7 +110,7 @@ def fusion_backward_rows(
     if grad_z_ptr is not None:
         into_z += load_tile(grad_z_ptr, rows, is_row, features, DIM).to(tl.float32)
     COLUMNS: tl.constexpr = min(WIDTH, STREAMED)
-    for start in range(0, DIM, COLUMNS):
+    for start in tl.range(0, DIM, COLUMNS, num_stages=1):
         columns = start + tl.arange(0, COLUMNS)
         gate = load_tile(gate_ptr, rows, is_row, columns, DIM).to(tl.float32)
         into_gate = gate * (1 - gate) * load_tile(grad_h_ptr, rows, is_row, columns, DIM).to(tl.float32)
@@ -131,12 +127,12 @@ def fusion_backward_rows(
 
     x = load_tile(x_ptr, rows, is_row, features, DIM)
     lse = tl.load(lse_ptr + rows, is_row, other=0.0)
-    for start in range(0, n_intents, STREAMED):
+    for start in tl.range(0, n_intents, STREAMED, num_stages=STAGES):
         intents = start + tl.arange(0, STREAMED)
         prototypes = load_tile(prototypes_ptr, features, is_feature, intents, n_intents)
         assignment = tl.exp2(_scores(x, prototypes, intents < n_intents, PRECISION) - lse[:, None])
-        into_scores = _score_gradient(assignment, into_z, prototypes, delta, PRECISION)
-        grad_x = tl.dot(into_scores, tl.trans(prototypes), grad_x, input_precision=PRECISION)
+        into_scores = assignment * (tl.dot(into_z, prototypes, input_precision=PRECISION) - delta[:, None])
+        grad_x = tl.dot(into_scores.to(dtype), tl.trans(prototypes), grad_x, input_precision=PRECISION)
     store_tile(grad_x_ptr, rows, is_row, features, DIM, grad_x)
 
 
@@ -157,34 +153,37 @@ def fusion_backward_weights(
     WIDTH: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program owns OWNED columns of P, Wx or Wz, and sums their gradient over one span of rows.
 
-    Each span has a line of `partial`, which holds the three gradients one after the other.
+    Each span has a line of `partial`, which holds the three gradients one after the other. Tiles are
+    transposed, so that the assignment is a product's left operand, which can stay in registers.
     """
     block, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
     features = tl.arange(0, WIDTH)
     is_feature = features < DIM
     first, last = part * span, tl.minimum(part * span + span, n_rows)
     partial_ptr += part * DIM * (n_intents + 2 * DIM)
-    total = tl.zeros([WIDTH, OWNED], tl.float32)
+    total = tl.zeros([OWNED, WIDTH], tl.float32)
 
     intent_blocks = tl.cdiv(n_intents, OWNED)
     if block < intent_blocks:
         intents = block * OWNED + tl.arange(0, OWNED)
-        prototypes = load_tile(prototypes_ptr, features, is_feature, intents, n_intents)
-        for start in range(first, last, STREAMED):
+        prototypes = tl.trans(load_tile(prototypes_ptr, features, is_feature, intents, n_intents))
+        for start in tl.range(first, last, STREAMED, num_stages=STAGES):
             rows = start + tl.arange(0, STREAMED)
             x = load_tile(x_ptr, rows, rows < last, features, DIM)
             into_z = load_tile(into_z_ptr, rows, rows < last, features, DIM)
             lse = tl.load(lse_ptr + rows, rows < last, other=0.0)
             delta = tl.load(delta_ptr + rows, rows < last, other=0.0)
-            assignment = tl.exp2(_scores(x, prototypes, intents < n_intents, PRECISION) - lse[:, None])
-            into_scores = _score_gradient(assignment, into_z, prototypes, delta, PRECISION)
-            total = tl.dot(tl.trans(into_z), assignment.to(x.dtype), total, input_precision=PRECISION)
-            total = tl.dot(tl.trans(x), into_scores, total, input_precision=PRECISION)
-        store_tile(partial_ptr, features, is_feature, intents, n_intents, total)
+            # Lanes past K may overflow. They mix with no other lane, and are not stored.
+            assignment = tl.exp2(tl.dot(prototypes, tl.trans(x), input_precision=PRECISION) * LOG2_E - lse[None, :])
+            total = tl.dot(assignment.to(x.dtype), into_z, total, input_precision=PRECISION)
+            into_scores = assignment * (tl.dot(prototypes, tl.trans(into_z), input_precision=PRECISION) - delta[None, :])
+            total = tl.dot(into_scores.to(x.dtype), x, total, input_precision=PRECISION)
+        store_tile(partial_ptr, features, is_feature, intents, n_intents, tl.trans(total))
     else:
         half = (block - intent_blocks) % 2
         columns = (block - intent_blocks) // 2 * OWNED + tl.arange(0, OWNED)
@@ -193,8 +192,8 @@ def fusion_backward_weights(
             rows = start + tl.arange(0, STREAMED)
             source = load_tile(source_ptr, rows, rows < last, features, DIM)
             into_gate = load_tile(into_gate_ptr, rows, rows < last, columns, DIM)
-            total = tl.dot(tl.trans(source), into_gate, total, input_precision=PRECISION)
-        store_tile(partial_ptr + DIM * (n_intents + half * DIM), features, is_feature, columns, DIM, total)
+            total = tl.dot(tl.trans(into_gate), source, total, input_precision=PRECISION)
+        store_tile(partial_ptr + DIM * (n_intents + half * DIM), features, is_feature, columns, DIM, tl.trans(total))
 
 
 def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
