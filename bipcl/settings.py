@@ -26,6 +26,7 @@ class Settings:
     batch_size: int = bounded(256, 1)
     negatives: int = bounded(10, 1)
     horizon: int = bounded(1, 1)
+    links: int = bounded(0, 0, 1025)
     learning_rate: float = bounded(0.01, 1e-12)
     weight_decay: float = bounded(0.0)
     averaging: float = bounded(0.99, 0, 1)

@@ -6,12 +6,14 @@ import sys
 from ..errors import InputError
 from .parser import make_parser
 
+HOMES = {"inspect": ".inspection", "sweep": ".studies", "plot": ".studies"}
+
 
 def main(argv: list[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
         # Imported late, so that --help and usage errors do not wait for torch.
-        home = importlib.import_module(".inspection" if arguments.command == "inspect" else ".commands", __name__)
+        home = importlib.import_module(HOMES.get(arguments.command, ".commands"), __name__)
         getattr(home, arguments.command)(arguments)
     except (InputError, OSError) as error:
         print(f"bipcl: {error}", file=sys.stderr)

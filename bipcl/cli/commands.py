@@ -12,7 +12,7 @@ from ..data.interactions import Interactions
 from ..data.sources import Data, events_of, load_data
 from ..devices import choose_device
 from ..errors import InputError
-from ..evaluation.table import format_table
+from ..evaluation.table import format_by_activity, format_table
 from ..recommender import Recommender
 from ..training.run_folder import RunFolder
 from .config import reading_options, training_options
@@ -49,6 +49,8 @@ def evaluate(arguments: Namespace) -> None:
         load_data(arguments.data, **reading_options(arguments)), filter_seen=arguments.filter_seen
     )
     print(json.dumps(metrics, indent=2) if arguments.json else format_table(metrics))
+    if arguments.by_activity and not arguments.json:
+        print(f"\n{format_by_activity(metrics)}")
 
 
 def recommend(arguments: Namespace) -> None:

@@ -13,7 +13,7 @@ READING_PREFIX = "read_"
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="bipcl", description="Sequential recommendation on fused kernels.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (_inspect, _train, _evaluate, _recommend, _similar, _explain, _update, _export, _bench):
+    for add in (_inspect, _train, _evaluate, _recommend, _similar, _explain, _update, _export, _sweep, _plot, _bench):
         add(commands.add_parser(add.__name__[1:], help=add.__doc__, description=add.__doc__))
     return parser
 
@@ -28,18 +28,10 @@ def _train(parser: ArgumentParser) -> None:
     """Train a model and save it."""
     _add_data(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the model")
-    parser.add_argument("--model", help="default: bipcl")
-    parser.add_argument("--preset", help="default or paper")
-    parser.add_argument("--seed", metavar="N", type=int, help="default: 0")
-    parser.add_argument("--max-steps", metavar="N", type=int, help="stop here at the latest")
-    parser.add_argument("--config", metavar="FILE", type=Path, help="settings in TOML; the command line overrides them")
-    parser.add_argument(
-        "--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[], help="settings"
-    )
+    _add_recipe(parser)
     parser.add_argument("--resume", action="store_true", help="continue the run in DIR from its last checkpoint")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already in DIR")
     parser.add_argument("--tensorboard", action="store_true", help="write a log to DIR/tensorboard")
-    _add_device(parser)
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -47,6 +39,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     _add_model(parser)
     _add_data(parser)
     _add_filter_seen(parser)
+    parser.add_argument("--by-activity", action="store_true", help="add the figures by length of history")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -102,6 +95,34 @@ def _export(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write them")
 
 
+def _sweep(parser: ArgumentParser) -> None:
+    """Compare values of any settings, or a model's ablations."""
+    _add_data(parser)
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="keeps finished runs, and the table")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument(
+        "--vary", metavar="KEY=A,B,C", type=_choices, nargs="+", action="extend", help="several make a grid"
+    )
+    what.add_argument("--ablations", action="store_true", help="those of the model's paper")
+    parser.add_argument("--seeds", metavar="N", type=int, default=1, help="runs of each variant (default: 1)")
+    parser.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time (default: 1)")
+    parser.add_argument("-k", type=int, choices=(20, 50), default=20, help="the cutoff to print (default: 20)")
+    _add_recipe(parser)
+
+
+def _plot(parser: ArgumentParser) -> None:
+    """Draw what a model has learnt."""
+    pictures = parser.add_subparsers(dest="picture", required=True, metavar="PICTURE")
+    intents = pictures.add_parser("intents", help="how the items' intents spread by angle")
+    intents.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="saved models")
+    user = pictures.add_parser("user", help="t-SNE of a user's history, targets and recommendations")
+    user.add_argument("folder", metavar="DIR", type=Path, help="a saved model")
+    user.add_argument("user", metavar="ID", help="a known user")
+    _add_k(user)
+    for picture in (intents, user):
+        picture.add_argument("--out", metavar="FILE", type=Path, required=True, help="a .png, .svg or .pdf file")
+
+
 def _bench(parser: ArgumentParser) -> None:
     """Time the ops and the training step against their rivals, on this machine."""
     parser.add_argument("names", metavar="NAME", nargs="*", help="an op, or `step` (default: all)")
@@ -113,6 +134,18 @@ def _bench(parser: ArgumentParser) -> None:
         help="for `step`: paths of data, or generated logs the size of beauty, yelp, retailrocket, gowalla or books",
     )
     parser.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
+    _add_device(parser)
+
+
+def _add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", help="default: bipcl")
+    parser.add_argument("--preset", help="default or paper")
+    parser.add_argument("--seed", metavar="N", type=int, help="default: 0")
+    parser.add_argument("--max-steps", metavar="N", type=int, help="stop here at the latest")
+    parser.add_argument("--config", metavar="FILE", type=Path, help="settings in TOML; the command line overrides them")
+    parser.add_argument(
+        "--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[], help="settings"
+    )
     _add_device(parser)
 
 
@@ -177,6 +210,11 @@ def _setting(text: str) -> tuple[str, Any]:
         return key, json.loads(value.lower())
     except ValueError:
         return key, value
+
+
+def _choices(text: str) -> tuple[str, list[Any]]:
+    key, _ = _setting(text)
+    return key, [_setting(f"{key}={value.strip()}")[1] for value in text.partition("=")[2].split(",")]
 
 
 def _ids(text: str) -> list[str]:

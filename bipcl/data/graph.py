@@ -11,7 +11,7 @@ from .sequences import Sequences
 
 def cooccurrence_graph(sequences: Sequences, n_items: int, window: int) -> CsrGraph:
     """Items at distance d in a sequence add `window − d`, both ways. The diagonal is 1, and rows sum to 1."""
-    onward = _onward_counts(sequences, n_items, window)
+    onward = onward_counts(sequences, n_items, window)
     counts = onward + onward.T
     del onward
 
@@ -27,7 +27,7 @@ def cooccurrence_graph(sequences: Sequences, n_items: int, window: int) -> CsrGr
     return graph
 
 
-def _onward_counts(sequences: Sequences, n_items: int, window: int) -> scipy.sparse.csr_array:
+def onward_counts(sequences: Sequences, n_items: int, window: int) -> scipy.sparse.csr_array:
     """From earlier to later items, with half of the diagonal; the transpose brings the other half."""
     items, owners, size = sequences.items, sequences.owners(), n_items + (window - 1) * len(sequences.items)
     rows, columns, weights = np.empty(size, np.int32), np.empty(size, np.int32), np.empty(size, np.float32)

@@ -1,9 +1,11 @@
 """Which events a model learns from, and which it is judged on."""
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..errors import InputError
 from .interactions import Interactions, positions_in
@@ -41,6 +43,10 @@ class Holdout:
     def sample(self, most: int) -> "Holdout":
         return self if len(self) <= most else self.take(np.random.default_rng(0).choice(len(self), most, replace=False))
 
+    def hits(self, lists: Integers) -> NDArray[np.bool_]:
+        """Which places of the lists [users, k] hold a target. A list that has run out holds -1."""
+        return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.targets.pair_keys()) & (lists >= 0)
+
     def repeats_history(self) -> bool:
         """Whether any target is an item that its user had already seen."""
         return bool(np.isin(self.targets.pair_keys(), self.histories.pair_keys()).any())
@@ -65,6 +71,10 @@ class Split:
     def keeps_seen(self, setting: str) -> bool:
         """Whether the papers' protocol decides the figures, given the setting `seen`."""
         return self.kind == "given" and setting == "auto"
+
+    def fingerprint(self) -> int:
+        """Tells apart two splits of the same events."""
+        return zlib.crc32(np.concatenate([self.train.offsets, self.test.users, self.test.histories.offsets]).data)
 
     def trained_items(self) -> pd.Index:
         return catalogue_of(self.train, self.events.item_ids)

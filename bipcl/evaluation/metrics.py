@@ -16,11 +16,25 @@ def evaluate(ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool) 
     """Means over users, `coverage@k`, and under `intervals` the half-width of each mean's 95% interval."""
     _, lists = ranker.rank(holdout.histories, max(CUTOFFS), filter_seen)
     metrics = per_user(lists, holdout, CUTOFFS)
-    means = {name: float(values.mean()) for name, values in metrics.items()}
     listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in CUTOFFS}
     coverage = {f"coverage@{k}": int(count) / n_items for k, count in listed.items()}
+    return summarize(metrics) | coverage | {"by_activity": _by_activity(metrics, holdout.histories.lengths)}
+
+
+def summarize(metrics: dict[str, NDArray[np.floating]]) -> dict[str, Any]:
+    means = {name: float(values.mean()) for name, values in metrics.items()}
     intervals = {name: _half_width(values) for name, values in metrics.items()}
-    return means | coverage | {"users": len(holdout), "intervals": intervals}
+    return means | {"users": len(next(iter(metrics.values()))), "intervals": intervals}
+
+
+def _by_activity(metrics: dict[str, NDArray[np.floating]], lengths: Integers) -> dict[str, Any]:
+    """For about a third of the users at a time, by the number of events in their history."""
+    thirds = np.searchsorted(np.quantile(lengths, [1 / 3, 2 / 3]), lengths)
+    groups = (thirds == third for third in np.unique(thirds))
+    return {
+        f"{lengths[group].min()}–{lengths[group].max()} events": summarize({m: v[group] for m, v in metrics.items()})
+        for group in groups
+    }
 
 
 def recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
@@ -36,8 +50,7 @@ def _half_width(values: NDArray[np.floating]) -> float:
 
 def per_user(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> dict[str, NDArray[np.floating]]:
     """`lists` is [users, k], best first, with -1 where a list has run out."""
-    keys = np.arange(len(lists))[:, None] << 32 | lists
-    all_hits = np.isin(keys, holdout.targets.pair_keys()) & (lists >= 0)
+    all_hits = holdout.hits(lists)
     discounts = 1 / np.log2(np.arange(max(cutoffs)) + 2)
     ideal = np.cumsum(discounts)
     metrics: dict[str, NDArray[np.floating]] = {}

@@ -15,16 +15,29 @@ def figure_tables(metrics: dict[str, Any]) -> list[pd.DataFrame]:
     rows = {
         f"{part}  {name}": of[part] for part in ("valid", "test") if part in metrics for name, of in rankers.items()
     }
+    return [_table(rows, k) for k in CUTOFFS if rows]
 
-    def cells(figures: dict[str, Any], k: int) -> dict[str, str]:
-        names, intervals = (f"{column}@{k}" for column in COLUMNS), figures["intervals"]
-        margins = {name: f" ±{margin:.3f}" for name, margin in intervals.items()}
-        return {name: f"{figures[name]:.4f}{margins.get(name, '')}" for name in names} | {
-            "users": f"{figures['users']:,}"
-        }
 
-    tables = ({label: cells(figures, k) for label, figures in rows.items()} for k in CUTOFFS)
-    return [pd.DataFrame.from_dict(table, orient="index") for table in tables if table]
+def format_by_activity(metrics: dict[str, Any]) -> str:
+    rankers = {metrics["model"]: metrics, **metrics["baselines"]}
+    if "by_activity" not in metrics.get("test", {}):
+        return "These figures have no test users by activity."
+    rows = {
+        f"test  {name}  {group}": figures
+        for name, of in rankers.items()
+        for group, figures in of["test"]["by_activity"].items()
+    }
+    return _table(rows, CUTOFFS[0]).to_string()
+
+
+def _table(rows: dict[str, dict[str, Any]], k: int) -> pd.DataFrame:
+    def cells(figures: dict[str, Any]) -> dict[str, str]:
+        names = [name for column in COLUMNS if (name := f"{column}@{k}") in figures]
+        margins = {name: f" ±{margin:.3f}" for name, margin in figures["intervals"].items()}
+        shown = {name: f"{figures[name]:.4f}{margins.get(name, '')}" for name in names}
+        return shown | {"users": f"{figures['users']:,}"}
+
+    return pd.DataFrame.from_dict({label: cells(figures) for label, figures in rows.items()}, orient="index")
 
 
 def footnotes(metrics: dict[str, Any]) -> list[str]:

@@ -24,6 +24,9 @@ class Histories(NamedTuple):
         places = stops[:, None] - torch.arange(1, width + 1, device=items.device)
         return cls(items[places.clamp(min=0)].long(), places >= starts[:, None])
 
+    def take(self, rows: slice) -> "Histories":
+        return Histories(self.items[rows], self.present[rows])
+
 
 class Batch(NamedTuple):
     histories: Histories
@@ -39,6 +42,8 @@ class Model(nn.Module, ABC):
     settings_type: ClassVar[type[Settings]]
     item_weights: ClassVar[tuple[str, ...]]
     """The parameters with a row for each item."""
+    ablations: ClassVar[dict[str, dict[str, Any]]] = {}
+    """For `bipcl sweep --ablations`: the settings of each."""
     item_vectors: Tensor
 
     def __init__(self, n_items: int, settings: Settings) -> None:
@@ -69,3 +74,7 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def intent_parts(self, histories: Histories) -> Tensor:
         """[B, intents, d]: what each intent adds to the user's vector."""
+
+    @abstractmethod
+    def item_intent_vectors(self) -> Tensor:
+        """[items, d]: each item's mix of intents."""

@@ -6,7 +6,7 @@ its gradients are those of the paper's form, which is in plain_bipcl.py.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from ..data.graph import cooccurrence_graph
 from ..data.sequences import Sequences
 from ..errors import InputError
 from ..settings import Settings, bounded
+from .augmentations import disturb_histories, drop_edges, mirror_entries
 from .base import Batch, Histories, Model
 from .encoder import Encoder
 from .layout import Layout, distinct_items, first_places, lay_out
@@ -32,18 +33,26 @@ class BipclSettings(Settings):
     blocks: int = bounded(1)
     heads: int = bounded(4, 1)
     feed_forward: int = bounded(256, 1)
+    norm: Literal["pre", "post"] = "pre"
     dropout: float = bounded(0.2, 0, 1)
+    pooling: bool = True
+    fusion: Literal["gate", "sum", "none"] = "gate"
     cosine: bool = False
     temperature: float = bounded(1.0, 1e-3)
     contrast_weight: float = bounded(50.0)
     contrast_temperature: float = bounded(0.2, 1e-3)
     contrast_batch: int = bounded(256, 1)
+    contrast_levels: Literal["both", "final", "intent"] = "both"
+    augmentation: Literal["noise", "graph", "sequence"] = "noise"
     epsilon: float = bounded(0.1)
+    augmented_share: float = bounded(0.2, 0, 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dim % self.heads:
             raise InputError(f"The setting dim ({self.dim}) must be a multiple of heads ({self.heads}).")
+        if self.fusion == "none" and self.contrast_levels == "intent":
+            raise InputError("With fusion=none there are no intents, so contrast_levels cannot be intent.")
 
 
 PAPER_SETTINGS: dict[int, dict[str, Any]] = {
@@ -56,6 +65,7 @@ PAPER_SETTINGS: dict[int, dict[str, Any]] = {
 """What the paper sets for each of its data sets, by number of items."""
 
 DEFAULT_SETTINGS = {
+    "links": 128,
     "cosine": True,
     "temperature": 0.07,
     "horizon": 3,
@@ -72,10 +82,23 @@ DEFAULT_SETTINGS = {
     "least_gain": 0.01,
 }
 
+LEVELS = {"both": slice(None), "final": slice(0, None, 2), "intent": slice(1, None, 2)}
+"""Which of the contrasted pairs count: the users' h and z, then the targets' h and z."""
+
 
 class Bipcl(Model):
     settings_type = BipclSettings
     item_weights = ("embeddings",)
+    ablations: ClassVar = {
+        "no intent": {"fusion": "none"},
+        "no gate": {"fusion": "sum"},
+        "no pooling": {"pooling": False},
+        "graph augmentation": {"augmentation": "graph"},
+        "sequence augmentation": {"augmentation": "sequence"},
+        "no contrast": {"contrast_weight": 0},
+        "no final contrast": {"contrast_levels": "intent"},
+        "no intent contrast": {"contrast_levels": "final"},
+    }
     settings: BipclSettings
     structure: Tensor
     graph: bk.CsrGraph
@@ -85,7 +108,7 @@ class Bipcl(Model):
         s = settings
         self.embeddings = nn.Parameter(torch.empty(n_items, s.dim).normal_(std=0.1))
         self.item_intents, self.user_intents = (bk.IntentFusion(s.dim, s.intents), bk.IntentFusion(s.dim, s.intents))
-        self.encoder = Encoder(s.dim, s.max_history, s.blocks, s.heads, s.feed_forward, s.dropout)
+        self.encoder = Encoder(s.dim, s.max_history, s.blocks, s.heads, s.feed_forward, s.dropout, s.norm == "post")
         self.register_buffer("structure", torch.zeros(n_items, s.dim))
         self.register_buffer("item_vectors", torch.zeros(n_items, s.dim))
 
@@ -98,6 +121,8 @@ class Bipcl(Model):
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)
+        if self.settings.augmentation == "graph":
+            self.mirrors = mirror_entries(self.graph)
 
     def loss(self, batch: Batch, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
         """`noise`, [2, items, d], stands in for the views' random draw."""
@@ -105,25 +130,21 @@ class Bipcl(Model):
         viewed = min(s.contrast_batch, size) if s.contrast_weight else 0
         histories, targets = batch.histories, batch.targets
 
-        def with_views(x: Tensor, step: int | None = None) -> Tensor:
-            """The clean pass and both views go through the modules as one batch."""
-            first = x[:viewed]
-            return torch.cat([x, first, first] if step is None else [x, first + step, first + 2 * step])
-
         items = torch.cat([targets[:, None], histories.items * histories.present], dim=1)
         rows, slots = distinct_items(items, self.n_items)
-        touched = torch.cat([batch.negatives, rows])
-        structure = bk.propagate(self.graph, self.embeddings.to(dtype), s.hops, touched, check_rows=False)  # (3)
+        embeddings, touched, present = self.embeddings.to(dtype), torch.cat([batch.negatives, rows]), histories.present
+        structure = bk.propagate(self.graph, embeddings, s.hops, touched, check_rows=False)  # (3)
         negatives, table = structure.split([len(batch.negatives), len(rows)])
-        if viewed:
-            views = bk.perturb(table, s.epsilon, noise=None if noise is None else noise[:, rows])  # (14)
-            table = torch.cat([table, views.flatten(0, 1)])
+        if viewed:  # The clean pass and both views go through the modules as one batch.
+            table = torch.cat([table, *self._views_of_rows(table, embeddings, rows, noise)])
+            views = [self._view_of_batch(slots[:viewed], present[:viewed], k * len(rows)) for k in (1, 2)]
+            slots, present = map(torch.cat, zip((slots, present), *views, strict=True))
 
-        slots, layout = with_views(slots, len(rows)), lay_out(with_views(histories.present))
+        layout = lay_out(present)
         picked = table.index_select(0, torch.cat([slots[:, 0], layout.tokens(slots[:, 1:])]))
         target_rows, tokens = picked.split([len(slots), len(picked) - len(slots)])
-        user_h, user_z = _fuse(self.user_intents, self._pooled(tokens, layout))  # (9–11)
-        item_h, item_z = _fuse(self.item_intents, torch.cat([target_rows, negatives]))  # (4–6)
+        user_h, user_z = self._fuse(self.user_intents, self._pooled(tokens, layout))  # (9–11)
+        item_h, item_z = self._fuse(self.item_intents, torch.cat([target_rows, negatives]))  # (4–6)
         clean_users, *user_views = user_h.split([size, viewed, viewed])
         clean_targets, *target_views, negatives = item_h.split([size, viewed, viewed, len(negatives)])
 
@@ -137,23 +158,43 @@ class Bipcl(Model):
         # On the item side, a target that occurs twice counts once.
         is_first = first_places(targets[:viewed], self.n_items) == torch.arange(viewed, device=targets.device)
         valid = F.pad(is_first.expand(2, -1), (0, 0, 2, 0), value=True)
-        contrast = bk.info_nce(first, second, s.contrast_temperature, valid=valid).sum()  # (15, 16)
-        return loss + s.contrast_weight * contrast  # (17)
+        levels = LEVELS["final" if s.fusion == "none" else s.contrast_levels]
+        contrast = bk.info_nce(first[levels], second[levels], s.contrast_temperature, valid=valid[levels])  # (15, 16)
+        return loss + s.contrast_weight * contrast.sum()  # (17)
+
+    def _views_of_rows(self, table: Tensor, embeddings: Tensor, rows: Tensor, noise: Tensor | None) -> list[Tensor]:
+        s = self.settings
+        if s.augmentation == "graph":
+            graphs = [drop_edges(self.graph, self.mirrors, s.augmented_share) for _ in range(2)]
+            return [bk.propagate(graph, embeddings, s.hops, rows, check_rows=False) for graph in graphs]
+        return [bk.perturb(table, s.epsilon, noise=None if noise is None else noise[:, rows]).flatten(0, 1)]  # (14)
+
+    def _view_of_batch(self, slots: Tensor, present: Tensor, first_slot: int) -> tuple[Tensor, Tensor]:
+        """Where a view's target and history are in the table, whose own rows begin at `first_slot`."""
+        if self.settings.augmentation != "sequence":
+            return slots + first_slot, present
+        history, present = disturb_histories(slots[:, 1:], present, self.settings.augmented_share)
+        return torch.cat([slots[:, :1] + first_slot, history], dim=1), present
 
     @torch.no_grad()
     def refresh(self) -> None:
         self.structure.copy_(bk.propagate(self.graph, self.embeddings, self.settings.hops))
-        self.item_vectors.copy_(self._for_scoring(self.item_intents(self.structure)[0]))
+        self.item_vectors.copy_(self._for_scoring(self._fuse(self.item_intents, self.structure)[0]))
 
     def user_vectors(self, histories: Histories) -> Tensor:
-        return self._for_scoring(self.user_intents(self._encode(histories))[0])
+        return self._for_scoring(self._fuse(self.user_intents, self._encode(histories))[0])
 
     def intent_parts(self, histories: Histories) -> Tensor:
         x, (prototypes, gate_weight) = self._encode(histories), self.user_intents.parameters()
-        h, z = self.user_intents(x)
+        h, z = self._fuse(self.user_intents, x)
         gate = torch.sigmoid(torch.cat([x, z], dim=1) @ gate_weight)
+        if self.settings.fusion != "gate":
+            gate.fill_(self.settings.fusion == "sum")
         scale = 1 / h.norm(dim=1, keepdim=True) if self.settings.cosine else 1
         return torch.softmax(x @ prototypes, dim=1)[:, :, None] * prototypes.T * (gate * scale)[:, None]
+
+    def item_intent_vectors(self) -> Tensor:
+        return self._fuse(self.item_intents, self.structure)[1]
 
     def _encode(self, histories: Histories) -> Tensor:
         layout = lay_out(histories.present)
@@ -162,13 +203,16 @@ class Bipcl(Model):
     def _pooled(self, tokens: Tensor, layout: Layout) -> Tensor:
         states = self.encoder(tokens, layout)  # (7)
         present = layout.present.to(self.embeddings.dtype)
-        weights = present / (2 * present.sum(1, keepdim=True))
-        weights[:, 0] += 0.5
+        mean_share = 0.5 if self.settings.pooling else 0.0
+        weights = present * (mean_share / present.sum(1, keepdim=True))
+        weights[:, 0] += 1 - mean_share
         return layout.pool(states, weights)  # (8)
 
     def _for_scoring(self, h: Tensor) -> Tensor:
         return F.normalize(h, dim=-1) if self.settings.cosine else h
 
-
-def _fuse(intents: bk.IntentFusion, x: Tensor) -> tuple[Tensor, Tensor]:
-    return bk.intent_fusion(x, intents.prototypes.to(x.dtype), intents.gate_weight.to(x.dtype))
+    def _fuse(self, intents: bk.IntentFusion, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.settings.fusion == "none":
+            return x, torch.zeros_like(x)
+        h, z = bk.intent_fusion(x, intents.prototypes.to(x.dtype), intents.gate_weight.to(x.dtype))
+        return h if self.settings.fusion == "gate" else x + z, z

@@ -70,8 +70,13 @@ class PlainBipcl(Bipcl):
 
         x = dropout(x + self.encoder.positions[: x.shape[1]])
         for block in cast(list[Block], self.encoder.blocks):
-            q, k, v = block.qkv(block.attention_norm(x)).unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
+            attention_input = x if block.post_norm else block.attention_norm(x)
+            q, k, v = block.qkv(attention_input).unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
             mixed = F.scaled_dot_product_attention(q, k, v, present[:, None, None, :])
             x = x + dropout(block.attention_out(mixed.transpose(1, 2).flatten(2)))
-            x = x + dropout(block.narrow(F.relu(block.widen(block.feed_norm(x)))))
+            if block.post_norm:
+                x = block.attention_norm(x)
+                x = block.feed_norm(x + dropout(block.narrow(F.relu(block.widen(x)))))
+            else:
+                x = x + dropout(block.narrow(F.relu(block.widen(block.feed_norm(x)))))
         return self.encoder.norm(x)

@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 
 from ..data.sequences import Sequences
-from ..models.base import Histories
 from .fitted import Fitted
 
 TYPICAL_ITEMS = 3
@@ -17,7 +16,8 @@ class Explanation(NamedTuple):
     item_id: Any
     score: float
     history: pd.DataFrame
-    """item_id, age (0 is the newest) and effect: how much lower the score would be without that event."""
+    """item_id; age, from 0 for the newest; effect: how much lower the score would be without that event; and bonus:
+    what the event adds to the score directly."""
     intents: pd.DataFrame
     """intent, its contribution to the score, and the typical_items that it favours most."""
 
@@ -31,12 +31,15 @@ def explain(fitted: Fitted, history: list[int], item: int, n_intents: int) -> Ex
     variants = [newest_first, *(newest_first[:age] + newest_first[age + 1 :] for age in ages)]
     variants = [variant[::-1] for variant in variants if variant]
     sequences = Sequences.from_lengths(np.concatenate(variants), list(map(len, variants)))
-    score, *without = (ranker.user_vectors(sequences) @ vector).tolist()
+    score, *without = ranker.among(np.array([item])).rank(sequences, 1, filter_seen=False)[0][:, 0].tolist()
     effects = score - np.array(without or [0.0])
-    events = pd.DataFrame({"item_id": item_ids[newest_first[:width]], "age": ages, "effect": effects})
+    events = pd.DataFrame({"item_id": item_ids[newest_first[:width]], "age": ages, "effect": effects, "bonus": 0.0})
+    fed = ranker.recent(sequences).take(slice(1))
+    if ranker.bonus is not None:
+        targets, gains = ranker.bonus(fed)
+        events["bonus"] = (gains * (targets == item)).sum(1).tolist()
 
-    fed = torch.tensor([newest_first[:width]], device=vector.device)
-    parts = model.intent_parts(Histories(fed, fed >= 0))[0]
+    parts = model.intent_parts(fed)[0]
     contributions, intents = (parts @ vector).topk(min(n_intents, len(parts)))
     typical = (parts[intents] @ model.item_vectors.T).topk(min(TYPICAL_ITEMS, len(item_ids))).indices.tolist()
     columns = {"intent": intents.tolist(), "contribution": contributions.tolist()}

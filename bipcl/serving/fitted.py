@@ -15,6 +15,7 @@ from ..data.interactions import Interactions, positions_in
 from ..data.sequences import Integers, Sequences
 from ..errors import InputError, unknown_name
 from ..models import MODELS
+from .bonus import Bonus
 from .rankers import ModelRanker, PopularRanker
 from .storage import damaged, load_model, save_model, with_prefix, without_prefix
 
@@ -39,13 +40,16 @@ class Fitted:
     def known_users(self, users: Iterable[Hashable] | None) -> tuple[pd.Index, Sequences]:
         """The users' ids, and their histories as item codes."""
         names = pd.Index(_as_list(users, "users"))
+        return names, self.events.sequences.take(self.user_codes(names))
+
+    def user_codes(self, names: pd.Index) -> Integers:
         codes = positions_in(self.events.user_ids, names)
         if (codes < 0).any():
             unknown, example = names[codes < 0].tolist(), self.events.user_ids[:1].tolist()[0]
             raise InputError(
                 f"Unknown users: {_some(unknown)}. Known ids look like {example!r}. For a new user, pass a history."
             )
-        return names, self.events.sequences.take(codes)
+        return codes
 
     def encode(self, histories: Mapping[Any, Iterable[Hashable]]) -> tuple[pd.Index, Sequences]:
         """The histories' names, and their known items as codes."""
@@ -91,6 +95,8 @@ class Fitted:
             "learnt": self.learnt_counts,
         }
         tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
+        if self.ranker.bonus is not None:
+            tensors |= with_prefix("bonus", self.ranker.bonus.state_dict())
         save_model(folder, description, tensors | with_prefix("model", model.state_dict()))
 
     @classmethod
@@ -106,7 +112,8 @@ class Fitted:
             arrays = {name: tensor.numpy() for name, tensor in without_prefix("events", tensors).items()}
             sequences = Sequences(arrays["items"], arrays["offsets"])
             events = Interactions(pd.Index(saved["user_ids"]), pd.Index(saved["item_ids"]), sequences)
-            parts = (ModelRanker(model, PopularRanker(arrays["popularity"])), events, arrays["learnt"])
+            bonus = Bonus(**without_prefix("bonus", tensors)).to(device) if model.settings.links else None
+            parts = (ModelRanker(model, PopularRanker(arrays["popularity"]), bonus), events, arrays["learnt"])
             fitted = cls(saved["model"], saved["preset"], saved["seed"], *parts, saved["filter_seen"], saved["metrics"])
         except (KeyError, TypeError, RuntimeError) as error:
             raise damaged(folder, error) from error

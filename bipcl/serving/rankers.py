@@ -12,6 +12,7 @@ import bipcl_kernels as bk
 
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
+from .bonus import Bonus
 
 Ranking = tuple[NDArray[np.floating], Integers]
 """Scores and items, both [histories, k], best first. A list that runs out is filled up with item -1."""
@@ -56,13 +57,13 @@ class PopularRanker(Ranker):
 
 
 class ModelRanker(Ranker):
-    """Ranks by the model. An empty history gets the popular items, whose candidates are also the model's."""
+    """Ranks by the model and any bonus. An empty history gets the popular items, whose candidates hold for both."""
 
-    def __init__(self, model: Model, popular: PopularRanker) -> None:
-        self.model, self.popular = model, popular
+    def __init__(self, model: Model, popular: PopularRanker, bonus: Bonus | None = None) -> None:
+        self.model, self.popular, self.bonus = model, popular, bonus
 
     def among(self, candidates: Integers) -> "ModelRanker":
-        return ModelRanker(self.model, PopularRanker(self.popular.counts, candidates))
+        return ModelRanker(self.model, PopularRanker(self.popular.counts, candidates), self.bonus)
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():
@@ -72,23 +73,37 @@ class ModelRanker(Ranker):
             scores[known], items[known] = self._rank_known(histories.take(known), k, filter_seen)
         return scores, items
 
-    @torch.inference_mode()
-    def user_vectors(self, histories: Sequences) -> Tensor:
+    def recent(self, histories: Sequences) -> Histories:
+        """The events that count, on the model's device. No history is empty."""
         items, offsets = self._tensor(histories.items), self._tensor(histories.offsets)
         width = min(self.model.settings.max_history, int(histories.lengths.max()))
-        size = max(1, ENCODED_PLACES // width)
-        chunks = zip(offsets[:-1].split(size), offsets[1:].split(size), strict=True)
-        return torch.cat([self.model.user_vectors(Histories.ending_at(items, *chunk, width)) for chunk in chunks])
+        return Histories.ending_at(items, offsets[:-1], offsets[1:], width)
 
+    @torch.inference_mode()
+    def user_vectors(self, recent: Histories) -> Tensor:
+        size = max(1, ENCODED_PLACES // recent.items.shape[1])
+        chunks = (recent.take(slice(first, first + size)) for first in range(0, len(recent.items), size))
+        return torch.cat([self.model.user_vectors(chunk) for chunk in chunks])
+
+    @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        users, vectors, candidates = self.user_vectors(histories), self.model.item_vectors, self.popular.candidates
+        recent, vectors, candidates = self.recent(histories), self.model.item_vectors, self.popular.candidates
+        rows = None
         if candidates is not None:
-            vectors, histories = (
+            places = places_in(candidates, len(vectors))
+            vectors, histories, rows = (
                 vectors[self._tensor(candidates)],
-                histories.recoded(places_in(candidates, len(vectors))),
+                histories.recoded(places),
+                self._tensor(places),
             )
+
+        def add_bonus(scores: Tensor, which: slice) -> None:
+            if self.bonus is not None:
+                self.bonus.add_to(scores, recent.take(which), rows)
+
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        scores, items = (result.cpu().numpy() for result in bk.topk_scores(users, vectors, k, exclude=seen))
+        best = bk.topk_scores(self.user_vectors(recent), vectors, k, exclude=seen, adjust=self.bonus and add_bonus)
+        scores, items = (result.cpu().numpy() for result in best)
         return scores, items if candidates is None else np.append(candidates, -1)[items]
 
     def _tensor(self, array: Integers) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 
 
@@ -35,20 +35,27 @@ def save_model(folder: Path, description: dict[str, Any], tensors: dict[str, Ten
         old.unlink()
 
 
-def load_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def load_description(folder: Path) -> dict[str, Any]:
     if not (folder / DESCRIPTION).is_file():
         raise InputError(f"{folder} holds no saved model: it has no {DESCRIPTION}.")
     try:
         description = json.loads((folder / DESCRIPTION).read_bytes())
-        if (version := description["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has format version {version}; this bipcl reads up to {FORMAT_VERSION}. Upgrade bipcl."
-            )
+        is_newer = (version := description["format_version"]) > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, error) from error
+    if is_newer:
+        raise InputError(
+            f"{folder} has format version {version}; this bipcl reads up to {FORMAT_VERSION}. Upgrade bipcl."
+        )
+    return description
+
+
+def load_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    description = load_description(folder)
+    try:
         tensor_file = _tensor_file(folder, description["tensors_sha256"])
         content = tensor_file.read_bytes()
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+    except (KeyError, TypeError, FileNotFoundError) as error:
         raise damaged(folder, error) from error
     if hashlib.sha256(content).hexdigest() != description["tensors_sha256"]:
         raise damaged(folder, f"{tensor_file.name} does not match its checksum")

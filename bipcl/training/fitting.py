@@ -11,6 +11,7 @@ import torch
 
 from ..data.interactions import Interactions, positions_in
 from ..data.newer import first_new_events, whole_log
+from ..data.sequences import Sequences
 from ..data.sources import events_of, load_split
 from ..data.split import Holdout, Split, catalogue_of
 from ..errors import InputError
@@ -18,9 +19,11 @@ from ..evaluation.judge import OF_SAVED_MODEL, judge
 from ..evaluation.metrics import recall
 from ..models import MODELS
 from ..models.base import Model
+from ..serving.bonus import TERMS, Bonus
 from ..serving.fitted import Fitted
 from ..serving.rankers import ModelRanker, PopularRanker
 from ..settings import Settings
+from .blending import fit_bonus
 from .memory import check_memory
 from .run_folder import RunFolder
 from .trainer import Trainer
@@ -64,6 +67,9 @@ class Recipe:
 
 def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, show_progress: bool) -> Fitted:
     events = events_of(data)
+    if folder:
+        inherited = folder.inherited_settings(MODELS[recipe.model_name].settings_type)
+        recipe = dataclasses.replace(recipe, overrides=inherited | recipe.overrides)
     check_memory(MODELS[recipe.model_name], recipe.settings(len(events.item_ids)), events, recipe.device)
     split = load_split(data, recipe.overrides.get("split", Settings.split))
     split = split.in_catalogue(split.trained_items())
@@ -72,19 +78,28 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
     served_choices = _filter_choices(settings, valid)
     judged_choices = [False] if split.keeps_seen(settings.seen) else served_choices
 
+    def blended(model: Model) -> ModelRanker:
+        fit_bonus(ranker := ModelRanker(model, popular, bonus), valid)
+        return ranker
+
     def validate(model: Model) -> float:
-        return max(recall(ModelRanker(model, popular), valid, choice) for choice in judged_choices)
+        ranker = blended(model)
+        return max(recall(ranker, valid, choice) for choice in judged_choices)
 
     with recipe.seeded():
         trainer = Trainer(recipe.new_model(settings, split.events), split.train, show_progress)
+        bonus = _bonus_for(trainer.average, split.train)
         if folder:
             identity = {"model": recipe.model_name, "seed": recipe.seed, "device": recipe.device.type}
-            folder.start(trainer, identity | {"data": description["fingerprint"]} | vars(settings))
-        ranker = ModelRanker(trainer.run(validate, folder.after_validation if folder else lambda _: None), popular)
+            identity |= {"data": description["fingerprint"], "held_out": split.fingerprint()}
+            folder.start(trainer, identity | vars(settings))
+        ranker = blended(trainer.run(validate, folder.after_validation if folder else lambda _: None))
     run = _describe_run(recipe, trainer) | {"data": description, "split": split.kind, "figures_of": OF_SAVED_MODEL}
     del trainer
 
-    filter_seen = max(served_choices, key=lambda choice: recall(ranker, valid, choice))
+    if bonus:
+        run["bonus_weights"] = dict(zip(TERMS, bonus.weights.tolist(), strict=True))
+    filter_seen = max(served_choices, key=lambda choice: len(served_choices) == 1 or recall(ranker, valid, choice))
     parts = {"valid": split.valid, "test": split.test}
     metrics = judge(ranker, split.train, parts, filter_seen and not split.keeps_seen(settings.seen)) | run
     made = (recipe.model_name, recipe.preset, recipe.seed)
@@ -125,9 +140,17 @@ def _continue(
         model = recipe.new_model(old.ranker.model.settings, events)
         _inherit(model, item_ids, old)
         trainer = Trainer(model, events.sequences, show_progress)
-        ranker = ModelRanker(trainer.run_for(steps, title), PopularRanker.of(events.sequences, len(item_ids)))
+        model = trainer.run_for(steps, title)
+    if (bonus := _bonus_for(model, events.sequences)) and old.ranker.bonus:
+        bonus.weights.copy_(old.ranker.bonus.weights)
+    ranker = ModelRanker(model, PopularRanker.of(events.sequences, len(item_ids)), bonus)
     fitted = dataclasses.replace(old, ranker=ranker, events=events, learnt_counts=events.sequences.lengths)
     return fitted, _describe_run(recipe, trainer)
+
+
+def _bonus_for(model: Model, train: Sequences) -> Bonus | None:
+    links = model.settings.links
+    return Bonus.of(train, model.n_items, links).to(model.item_vectors.device) if links else None
 
 
 @torch.no_grad()

@@ -20,9 +20,10 @@ def check_memory(model_type: type[Model], settings: Settings, events: Interactio
     n_items = len(events.item_ids)
     with torch.device("meta"):
         model = model_type(n_items, settings)
+    weight_bytes, link_bytes = sum(weight.nbytes for weight in model.parameters()), 24 * n_items * settings.links
     needs = {
-        f"The catalogue of {n_items:,} items": WEIGHT_COPIES * sum(weight.nbytes for weight in model.parameters()),
-        f"The log of {len(events):,} events": 150 * len(events),
+        f"The catalogue of {n_items:,} items": WEIGHT_COPIES * weight_bytes + link_bytes,
+        f"The log of {len(events):,} events": (300 if settings.links else 150) * len(events),
         "A batch": 40 * settings.batch_size * (settings.negatives + settings.max_history) * model.item_vectors.shape[1],
     }
     free = free_bytes(device)

@@ -9,7 +9,8 @@ from typing import Any
 import filelock
 
 from ..errors import InputError, import_extra
-from ..serving.storage import DESCRIPTION, damaged, load_model, save_model
+from ..serving.storage import DESCRIPTION, FORMAT_VERSION, damaged, load_description, load_model, save_model
+from ..settings import Settings
 from .trainer import Trainer
 
 EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph"}
@@ -22,6 +23,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint"
         self.log_type = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter if tensorboard else None
         self.log: Any = None
+        self.begun_in = FORMAT_VERSION
         self.identity: dict[str, Any] = {}
 
     @contextlib.contextmanager
@@ -46,10 +48,21 @@ class RunFolder:
                 self.log = held.enter_context(self.log_type(str(self.path / "tensorboard")))
             yield
 
+    def inherited_settings(self, settings_type: type[Settings]) -> dict[str, Any]:
+        """Presets change between formats, so a run begun under an earlier one goes on with the settings it had."""
+        saved = load_description(self.checkpoint) if self._is_resuming() else {}
+        if (begun_in := saved.get("begun_in_format", saved.get("format_version"))) in (None, FORMAT_VERSION):
+            return {}
+        self.begun_in, began, defaults = begun_in, saved.get("identity", {}), vars(settings_type())
+        return {name: began.get(name, default) for name, default in defaults.items() if name not in EXTENDABLE}
+
+    def _is_resuming(self) -> bool:
+        return self.resume and (self.checkpoint / DESCRIPTION).exists()
+
     def start(self, trainer: Trainer, identity: dict[str, Any]) -> None:
         """Restores the checkpoint, or writes a first one. `identity` is all that tells one run from another."""
         self.identity = {name: value for name, value in identity.items() if name not in EXTENDABLE}
-        if not (self.resume and (self.checkpoint / DESCRIPTION).exists()):
+        if not self._is_resuming():
             self._save(trainer)
             return
         saved, tensors = load_model(self.checkpoint)
@@ -63,7 +76,8 @@ class RunFolder:
             self._save(trainer)
         elif changed:
             before = ", ".join(
-                "other data" if name == "data" else f"{name}={saved['identity'][name]}" for name in changed
+                "other data" if name in ("data", "held_out") else f"{name}={saved['identity'][name]}"
+                for name in changed
             )
             raise InputError(f"The run in {self.path} cannot be resumed this way: it was started with {before}.")
 
@@ -83,4 +97,5 @@ class RunFolder:
 
     def _save(self, trainer: Trainer) -> None:
         progress, tensors = trainer.state()
-        save_model(self.checkpoint, {"identity": self.identity, "progress": progress}, tensors)
+        description = {"begun_in_format": self.begun_in, "identity": self.identity, "progress": progress}
+        save_model(self.checkpoint, description, tensors)

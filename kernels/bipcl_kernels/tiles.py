@@ -54,7 +54,7 @@ TILINGS = {
     (4, 128): Tiling(64, 16, 4, 2),
     (4, 256): Tiling(16, 16, 4, 1),
 }
-"""By an element's bytes and a row's width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
+"""By element size and row width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
 
 
 def choose_tiling(x: Tensor) -> Tiling:

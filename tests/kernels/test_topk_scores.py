@@ -15,15 +15,21 @@ def test_matches_formula(n_queries, n_items, k, n_excluded):
     queries, items = torch.randn(n_queries, 8).double(), torch.randn(n_items, 8).double()
     n_excluded *= n_queries > 0
     exclude = (torch.randint(max(n_queries, 1), (n_excluded,)), torch.randint(n_items, (n_excluded,)))
+    bias = torch.randn(n_items, n_queries) * (k % 2)
+
+    def adjust(scores, which):
+        scores.view(-1).add_(bias[:, which].flatten())
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fallback, "SMALL_ELEMENTS", 0)
         patch.setattr(fallback, "CPU_TILE_ELEMENTS", 50_000)
-        actual = bk.topk_scores(queries, items, k, exclude=exclude)
-    torch.testing.assert_close(actual, reference.topk_scores(queries, items, k, exclude))
+        actual = bk.topk_scores(queries, items, k, exclude=exclude, adjust=adjust)
+    torch.testing.assert_close(actual, reference.topk_scores(queries, items, k, exclude, adjust))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_query_with_nearly_everything_excluded(device):
+def test_a_query_with_nearly_everything_excluded(device, monkeypatch):
+    monkeypatch.setattr(fallback, "SMALL_GPU_ELEMENTS", 0)
     queries, items = torch.randn(50, 8, device=device), torch.randn(3001, 8, device=device)
     banned = torch.arange(2, 3001, device=device, dtype=torch.int32)
     _, indices = bk.topk_scores(queries, items, 4, exclude=(torch.full_like(banned, 7), banned))

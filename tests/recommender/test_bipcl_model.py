@@ -55,8 +55,13 @@ def assert_trains_like_the_paper(fast, plain, limit, steps=1):
 @pytest.mark.parametrize("static", [False, True], ids=["packed", "padded"])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"blocks": 2, "cosine": True, "temperature": 0.1, "contrast_batch": 20}, {"contrast_weight": 0, "hops": 1}],
-    ids=["paper", "cosine", "no contrast"],
+    [
+        {},
+        {"blocks": 2, "cosine": True, "temperature": 0.1, "contrast_batch": 20},
+        {"contrast_weight": 0, "hops": 1},
+        {"norm": "post"},
+    ],
+    ids=["paper", "cosine", "no contrast", "post-norm"],
 )
 def test_loss_and_gradients_equal_the_papers(monkeypatch, static, settings):
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)

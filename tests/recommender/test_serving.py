@@ -46,6 +46,12 @@ def test_explanation_is_true_to_the_scores(trained, length):
         assert history[-1 - row.age] == row.item_id
         without = score([item for item in history if item != row.item_id], explanation.item_id)
         assert row.effect == pytest.approx(explanation.score - without, abs=1e-5)
+    ranker, (_, coded) = trained.fitted.ranker, trained.fitted.encode({"": history})
+    dot = (
+        ranker.user_vectors(ranker.recent(coded))
+        @ ranker.model.item_vectors[trained.fitted.known_items([explanation.item_id])].T
+    )
+    assert explanation.history.bonus.sum() == pytest.approx(explanation.score - dot.item(), abs=1e-4)
     assert len(explanation.intents) == 5 and explanation.intents.contribution.is_monotonic_decreasing
 
 
@@ -66,19 +72,27 @@ def test_all_users_to_a_file_in_chunks(trained, tmp_path, monkeypatch, name, rea
     pd.testing.assert_frame_equal(read(tmp_path / name), expected, check_dtype=False, atol=1e-5)
 
 
-def test_export_agrees_with_onnxruntime_and_faiss(trained, tmp_path):
+@pytest.mark.parametrize("links", [0, 8])
+def test_export_agrees_with_onnxruntime_and_faiss(folder, tmp_path, links):
     faiss, onnxruntime = pytest.importorskip("faiss"), pytest.importorskip("onnxruntime")
+    trained = Recommender(**TINY, max_steps=20, links=links).fit(folder, progress=False)
     trained.export(tmp_path)
     ids, vectors = json.loads((tmp_path / "item_ids.json").read_text()), np.load(tmp_path / "item_vectors.npy")
     index, session = faiss.IndexFlatIP(vectors.shape[1]), onnxruntime.InferenceSession(tmp_path / "user_encoder.onnx")
     index.add(vectors)
-    histories, width = [["i5"], ["i1", "i2", "i4"], [f"i{item}" for item in range(40, 50)]], TINY["max_history"]
+    histories, width = [["i5"], ["i1", "i2", "i1"], [f"i{item}" for item in range(40, 50)]], TINY["max_history"]
     for batch in (histories, histories[:1]):
         rows = np.array([([-1] * width + [ids.index(item) for item in history])[-width:] for history in batch])
-        scores, best = index.search(session.run(None, {"history": rows})[0], 10)
-        ours = trained.recommend(histories=dict(enumerate(batch)), k=10, filter_seen=False)
-        assert [ids[row] for row in best.ravel()] == ours.item_id.tolist()
-        np.testing.assert_allclose(scores.ravel(), ours.score, atol=1e-4)
+        users, *bonus = session.run(None, {"history": rows})
+        assert len(bonus) == (2 if links else 0)
+        for at, (history, nearest) in enumerate(zip(batch, index.search(users, 10 + width)[1], strict=True)):
+            items, gains = (x[at] for x in bonus) if bonus else ([], [])
+            candidates, places = np.unique(np.append(items, nearest).astype(int), return_inverse=True)
+            scores = vectors[candidates] @ users[at]
+            np.add.at(scores, places[: len(items)], gains)
+            best, ours = np.argsort(-scores)[:10], trained.recommend(histories={"": history}, k=10, filter_seen=False)
+            assert [ids[row] for row in candidates[best]] == ours.item_id.tolist()
+            np.testing.assert_allclose(scores[best], ours.score, atol=1e-4)
 
 
 def test_ids_stay_text_in_the_report_and_in_a_spreadsheet(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -6,7 +7,7 @@ import pytest
 
 from bipcl import InputError, Recommender
 from bipcl.serving.storage import FORMAT_VERSION
-from tests.support.logs import TINY
+from tests.support.logs import TINY, as_events, ring_walks
 
 FIXTURES = Path(__file__).parent / "saved_models"
 
@@ -23,6 +24,16 @@ def test_every_released_format_opens_whole(version):
     expected = pd.read_csv(FIXTURES / f"format{version}.csv")
     actual = Recommender.load(FIXTURES / f"format{version}", device="cpu").recommend(["u0", "u1"], k=5)
     pd.testing.assert_frame_equal(actual, expected, check_dtype=False, atol=1e-4)
+
+
+def test_a_run_of_format_1_resumes_with_the_preset_of_its_day(tmp_path):
+    shutil.copytree(FIXTURES / "format1-run", tmp_path, dirs_exist_ok=True)
+    began = json.loads((tmp_path / "checkpoint/model.json").read_text())
+    settings = TINY | {"dim": 4, "heads": 1, "feed_forward": 4, "intents": 2, "validate_every": 10, "device": "cpu"}
+    for steps in (20, 30):
+        run = Recommender(**settings, max_steps=steps).fit(as_events(ring_walks(30, 20)), out=tmp_path, resume=True)
+        assert run.metrics["steps"] == steps and run.metrics["curve"][:1] == began["progress"]["curve"]
+        assert run.fitted.ranker.bonus is None
 
 
 @pytest.mark.parametrize("failing", ["tensors", "model.json"])

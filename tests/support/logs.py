@@ -21,6 +21,17 @@ def ring_walks(users=200, items=100, seed=0):
     }
 
 
+def repeating_walks(users=200, items=300, seed=0):
+    """Seven events in ten repeat one of the user's earlier events; the others go some way further round a ring."""
+    rng, walks = np.random.default_rng(seed), {}
+    for user in range(users):
+        walk = [rng.integers(items)]
+        for _ in range(rng.integers(6, 30)):
+            walk.append(rng.choice(walk) if rng.random() < 0.7 else (walk[-1] + rng.geometric(0.02)) % items)
+        walks[f"u{user}"] = [f"i{item}" for item in walk]
+    return walks
+
+
 def as_events(walks):
     return Interactions.from_columns(
         *zip(*((user, item) for user, walk in walks.items() for item in walk), strict=True)

@@ -181,7 +181,9 @@ def fusion_backward_weights(
             # Lanes past K may overflow. They mix with no other lane, and are not stored.
             assignment = tl.exp2(tl.dot(prototypes, tl.trans(x), input_precision=PRECISION) * LOG2_E - lse[None, :])
             total = tl.dot(assignment.to(x.dtype), into_z, total, input_precision=PRECISION)
-            into_scores = assignment * (tl.dot(prototypes, tl.trans(into_z), input_precision=PRECISION) - delta[None, :])
+            into_scores = assignment * (
+                tl.dot(prototypes, tl.trans(into_z), input_precision=PRECISION) - delta[None, :]
+            )
             total = tl.dot(into_scores.to(x.dtype), x, total, input_precision=PRECISION)
         store_tile(partial_ptr, features, is_feature, intents, n_intents, tl.trans(total))
     else:

@@ -7,10 +7,17 @@ from ..backends import choose_backend
 from ..checks import INDICES, check_count, check_range, check_shape, check_tensor, matching_floats
 from ..precision import without_autocast
 from . import fallback
+from .reference import Adjust
 
 
 def topk_scores(
-    queries: Tensor, items: Tensor, k: int, *, exclude: tuple[Tensor, Tensor] | None = None, backend: str | None = None
+    queries: Tensor,
+    items: Tensor,
+    k: int,
+    *,
+    exclude: tuple[Tensor, Tensor] | None = None,
+    adjust: Adjust | None = None,
+    backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns (scores, indices), both [N, min(k, V)], best first. Exact; the scores carry no gradient.
 
@@ -20,6 +27,8 @@ def topk_scores(
         queries: [N, d].
         items: [V, d].
         exclude: (query indices [E], item indices [E]), the pairs that must not be returned.
+        adjust: called as `adjust(scores, which)` with the contiguous scores [V, n] of `queries[which]`, for a few
+            queries at a time. It may change them in place before the best are chosen.
         backend: "torch" or None.
     """
     queries, items = matching_floats(queries=queries, items=items)
@@ -36,4 +45,4 @@ def topk_scores(
             check_shape(f"the excluded {name}", indices, (exclude[0].numel(),))
             check_range(f"the excluded {name}", indices, size)
     with torch.no_grad(), without_autocast(queries):
-        return fallback.topk_scores(queries, items, min(k, len(items)), exclude)
+        return fallback.topk_scores(queries, items, min(k, len(items)), exclude, adjust)

@@ -14,15 +14,18 @@ from ..products import product
 from . import reference
 
 SMALL_ELEMENTS = 1 << 17
+SMALL_GPU_ELEMENTS = 1 << 25
 CPU_TILE_ELEMENTS = 1 << 20
 MAX_STRIP_ELEMENTS = 1 << 26
 CPU_STRIP_QUERIES = 128
 
 
-def topk_scores(queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+def topk_scores(
+    queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None, adjust: reference.Adjust | None
+) -> tuple[Tensor, Tensor]:
     n_queries, n_items = len(queries), len(items)
-    if n_queries * n_items <= SMALL_ELEMENTS:
-        return reference.topk_scores(queries, items, k, exclude)
+    if n_queries * n_items <= (SMALL_ELEMENTS if queries.is_cpu else SMALL_GPU_ELEMENTS):
+        return reference.topk_scores(queries, items, k, exclude, adjust)
     dtype, work = queries.dtype, product_dtype(queries)
     queries, items = queries.to(work), items.to(work)
     height = max(1, min(MAX_STRIP_ELEMENTS // n_items, CPU_STRIP_QUERIES if queries.is_cpu else n_queries, n_queries))
@@ -42,6 +45,8 @@ def topk_scores(queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, T
         scores[n_items:] = -math.inf
         for some_items, their_scores in zip(items.split(tile), scores[:n_items].split(tile), strict=True):
             product(some_items, strip.T, out=their_scores)
+        if adjust is not None:
+            adjust(scores[:n_items], slice(number * height, number * height + len(strip)))
         if exclude is not None:
             pairs = slice(bounds[number], bounds[number + 1])
             scores[excluded_items[pairs], excluded_queries[pairs] - number * height] = -math.inf

@@ -1,0 +1,36 @@
+"""The commands that compare and picture models."""
+
+from argparse import Namespace
+
+from ..data.sources import load_data
+from ..errors import InputError
+from ..models import MODELS
+from ..recommender import Recommender
+from ..studies import plots
+from ..studies import sweep as sweeps
+from .config import training_options
+
+
+def sweep(arguments: Namespace) -> None:
+    options, reading = training_options(arguments)
+    recipe = Recommender(**options).recipe
+    if arguments.ablations:
+        variants = {"full": {}, **MODELS[recipe.model_name].ablations}
+    else:
+        variants = sweeps.grid(dict(arguments.vary)) if arguments.vary else {recipe.preset: {}}
+    data = load_data(arguments.data, **reading)
+    table = sweeps.sweep(recipe, data, variants, arguments.seeds, arguments.out, arguments.jobs)
+    print(sweeps.format_sweep(table, arguments.k))
+    print(f"Every metric is in {arguments.out / 'sweep.csv'}.")
+
+
+def plot(arguments: Namespace) -> None:
+    if arguments.picture == "intents":
+        plots.plot_intents(
+            {str(folder): Recommender.load(folder).fitted for folder in arguments.folders}, arguments.out
+        )
+    elif arguments.k < 1:
+        raise InputError(f"k must be at least 1, got {arguments.k}.")
+    else:
+        plots.plot_user(Recommender.load(arguments.folder).fitted, arguments.user, arguments.k, arguments.out)
+    print(f"Wrote {arguments.out}.")

@@ -1,0 +1,38 @@
+"""The ways to make a contrastive view that BIPCL's paper compares its noise with. Shapes never depend on the draw."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import bipcl_kernels as bk
+
+
+def mirror_entries(graph: bk.CsrGraph) -> Tensor:
+    """In a graph with a symmetric pattern and sorted rows: for each entry (i, j), the place of (j, i)."""
+    return graph.columns.argsort(stable=True)
+
+
+def drop_edges(graph: bk.CsrGraph, mirrors: Tensor, rate: float) -> bk.CsrGraph:
+    values = F.dropout(graph.values, rate)
+    thinned = bk.CsrGraph(graph.offsets, graph.columns, values, graph.shape)
+    thinned.transposed = bk.CsrGraph(graph.offsets, graph.columns, values.index_select(0, mirrors), graph.shape)
+    return thinned
+
+
+def disturb_histories(items: Tensor, present: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """Masks, crops or reorders a share `rate` of each history, choosing one of the three for each. None ends empty."""
+    ages, lengths = torch.arange(items.shape[1], device=items.device), present.sum(1, keepdim=True)
+    kind, start, rounding = torch.rand(3, len(items), 1, device=items.device)
+    draws = torch.rand(items.shape, device=items.device)
+    affected = (rate * lengths + rounding).floor().minimum(lengths - 1)
+
+    def stretch(size: Tensor) -> Tensor:
+        first = (start * (lengths - size + 1)).floor()
+        return (first <= ages) & (ages < first + size)
+
+    unmasked = draws.masked_fill(~present, 2).argsort(1).argsort(1) >= affected
+    kept = present & torch.where(kind < 1 / 3, unmasked, stretch(lengths - affected) | (kind >= 2 / 3))
+    shuffled = stretch(affected + 1) & (kind >= 2 / 3)
+    keys = torch.where(shuffled, shuffled.byte().argmax(1, keepdim=True) + draws, ages)
+    order = keys.masked_fill(~kept, torch.inf).argsort(1)
+    return items.gather(1, order), kept.gather(1, order)

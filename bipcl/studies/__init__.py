@@ -1,0 +1,1 @@
+"""The papers' studies: sweeps, ablations and pictures of what a model has learnt."""
