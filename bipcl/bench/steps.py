@@ -13,12 +13,15 @@ from bipcl_kernels.topk_scores import reference
 from ..data.sequences import Sequences
 from ..data.split import Split
 from ..evaluation.metrics import evaluate
-from ..models.base import Histories
-from ..models.bipcl import Bipcl, BipclSettings
+from ..models import MODELS
+from ..models.base import Histories, Model
 from ..models.plain_bipcl import PlainBipcl
+from ..models.plain_dsie import PlainDsie
 from ..serving.rankers import ModelRanker, PopularRanker, Ranking
 from ..training.step import WARM_UP_STEPS, Step, make_step
 from .measure import Work, race, seconds_of
+
+PLAIN_MODELS: dict[str, type[Model]] = {"bipcl": PlainBipcl, "dsie": PlainDsie}
 
 
 class PlainRanker(ModelRanker):
@@ -35,34 +38,34 @@ class PlainRanker(ModelRanker):
         return scores, ranked
 
 
-def bench_step(name: str, split: Split, device: torch.device, seconds: float) -> dict[str, Any]:
+def bench_step(model_name: str, name: str, split: Split, device: torch.device, seconds: float) -> dict[str, Any]:
     """Run it in a process of its own: the peak memory is the process's, read before the plain version exists."""
-    n_items = len(split.events.item_ids)
-    settings = BipclSettings.of(Bipcl.preset("paper", n_items))
-    model = Bipcl(n_items, settings).to(device)
-    graph_seconds = seconds_of(lambda: model.prepare(split.train), device)
+    n_items, fast_type = len(split.events.item_ids), MODELS[model_name]
+    settings = fast_type.settings_type.of(fast_type.preset("paper", n_items))
+    model = fast_type(n_items, settings).to(device)
+    prepare_seconds = seconds_of(lambda: model.prepare(split.train), device)
     step = _warmed(make_step(model, split.train), WARM_UP_STEPS + 2)
     test_seconds = {"bipcl": _steady_seconds(_test_of(model, ModelRanker, split), device)}
     process_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
-    def in_float32(model_type: type[Bipcl]) -> Bipcl:
+    def in_float32(model_type: type[Model]) -> Model:
         twin = model_type(n_items, dataclasses.replace(settings, precision="float32")).to(device)
-        twin.graph = model.graph
+        twin.prepare(split.train)
         return twin
 
-    plain = in_float32(PlainBipcl)
+    plain = in_float32(PLAIN_MODELS[model_name])
     steps: dict[str, Work] = {
         "bipcl": step,
-        "bipcl float32": _warmed(make_step(in_float32(Bipcl), split.train), WARM_UP_STEPS + 2),
+        "bipcl float32": _warmed(make_step(in_float32(fast_type), split.train), WARM_UP_STEPS + 2),
         "plain": _warmed(Step(plain, split.train), 1),
     }
     step_ms = race(steps, device, seconds)
     test_seconds["plain"] = _steady_seconds(_test_of(plain, PlainRanker, split), device)
     return {
+        "model": model_name,
         "data": name,
         "items": n_items,
-        "graph_entries": model.graph.nnz,
-        "graph_seconds": graph_seconds,
+        "prepare_seconds": prepare_seconds,
         "dtype": str(step.dtype).removeprefix("torch."),
         "step_ms": step_ms,
         "test_seconds": test_seconds,
@@ -79,7 +82,7 @@ def _warmed(step: Step, least: int) -> Step:
     return step
 
 
-def _test_of(model: Bipcl, ranker_type: type[ModelRanker], split: Split) -> Work:
+def _test_of(model: Model, ranker_type: type[ModelRanker], split: Split) -> Work:
     ranker = ranker_type(model, PopularRanker.of(split.train, model.n_items))
 
     def test() -> None:

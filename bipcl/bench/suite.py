@@ -17,17 +17,21 @@ from .cases import CASES
 from .logs import SIZES, generate_split
 from .measure import describe_machine, peak_bandwidth, peak_flops
 from .ops import bench_op
-from .steps import bench_step
+from .steps import PLAIN_MODELS, bench_step
 from .tables import op_cells, step_cells
 
 QUICK_SIZES = 3
 
 
-def run(names: Sequence[str], data: Sequence[str], device: torch.device, full: bool, out: Path | None) -> None:
+def run(
+    names: Sequence[str], model: str, data: Sequence[str], device: torch.device, full: bool, out: Path | None
+) -> None:
     """`names` are ops or "step"; `data` are split folders or sizes of generated logs."""
     known = [*CASES, "step"]
     for name in set(names) - set(known):
         raise unknown_name("benchmark", name, known)
+    if model not in PLAIN_MODELS:
+        raise unknown_name("model", model, PLAIN_MODELS)
     dtypes = [torch.float32, torch.bfloat16] if has_fast_bfloat16(device) else [torch.float32]
     results: dict[str, Any] = describe_machine(device) | {
         "peak_gflops": {str(dtype).removeprefix("torch."): peak_flops(device, dtype) / 1e9 for dtype in dtypes},
@@ -36,7 +40,7 @@ def run(names: Sequence[str], data: Sequence[str], device: torch.device, full: b
     }
     print(results["hardware"], results["versions"])
     for name in names or known:
-        rows = _steps(data, device, full) if name == "step" else _ops(name, device, dtypes, full)
+        rows = _steps(model, data, device, full) if name == "step" else _ops(name, device, dtypes, full)
         for row in rows:
             cells = step_cells(row) if name == "step" else op_cells(row)
             print(name, "; ".join(f"{title} {cell}" for title, cell in cells.items()), flush=True)
@@ -52,18 +56,18 @@ def _ops(op: str, device: torch.device, dtypes: list[torch.dtype], full: bool) -
             yield from bench_op(op, size, device, dtype, seconds=0.5 if device.type == "cpu" else 0.1, compiled=full)
 
 
-def _steps(data: Sequence[str], device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
+def _steps(model: str, data: Sequence[str], device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in data or (SIZES if full else ["beauty"]):
-            yield pool.submit(_step_on, name, device).result()
+            yield pool.submit(_step_on, model, name, device).result()
 
 
-def _step_on(name: str, device: torch.device) -> dict[str, Any]:
+def _step_on(model: str, name: str, device: torch.device) -> dict[str, Any]:
     seconds = 4 if device.type == "cpu" else 1
     if name in SIZES:
-        return bench_step(f"{name} (generated)", generate_split(SIZES[name]), device, seconds)
+        return bench_step(model, f"{name} (generated)", generate_split(SIZES[name]), device, seconds)
     split = load_split(name)
-    return bench_step(Path(name).name, split.in_catalogue(split.trained_items()), device, seconds)
+    return bench_step(model, Path(name).name, split.in_catalogue(split.trained_items()), device, seconds)
 
 
 def _rounded(results: dict[str, Any]) -> Any:

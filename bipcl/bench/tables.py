@@ -35,12 +35,13 @@ def op_cells(row: dict[str, Any]) -> dict[str, str]:
 def step_cells(row: dict[str, Any]) -> dict[str, str]:
     step, test = row["step_ms"], row["test_seconds"]
     return {
+        "model": row["model"],
         "data": row["data"],
         "plain step, float32": f"{_short(step['plain'])} ms",
         "ours, float32": f"{_short(step['bipcl float32'])} ms ({step['plain'] / step['bipcl float32']:.1f}×)",
         "ours, default": f"{row['dtype']} {_short(step[OURS])} ms ({step['plain'] / step[OURS]:.1f}×)",
         "test, plain / ours": f"{_short(test['plain'])} / {_short(test[OURS])} s ({test['plain'] / test[OURS]:.1f}×)",
-        "graph": f"{row['graph_entries'] / 1e6:.1f}M entries in {row['graph_seconds']:.2g} s",
+        "graph": f"{row['prepare_seconds']:.2f} s",
         "process": f"{row['process_gib']:.1f} GiB",
     }
 

@@ -92,7 +92,9 @@ def export(arguments: Namespace) -> None:
 def bench(arguments: Namespace) -> None:
     from ..bench import suite
 
-    suite.run(arguments.names, arguments.data, choose_device(arguments.device), arguments.full, arguments.out)
+    suite.run(
+        arguments.names, arguments.model, arguments.data, choose_device(arguments.device), arguments.full, arguments.out
+    )
 
 
 def _load(arguments: Namespace) -> Recommender:

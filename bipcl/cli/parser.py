@@ -133,12 +133,13 @@ def _bench(parser: ArgumentParser) -> None:
         default=[],
         help="for `step`: paths of data, or generated logs the size of beauty, yelp, retailrocket, gowalla or books",
     )
+    parser.add_argument("--model", default="bipcl", help="for `step`: bipcl (default) or dsie")
     parser.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
     _add_device(parser)
 
 
 def _add_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", help="default: bipcl")
+    parser.add_argument("--model", help="bipcl (default) or dsie")
     parser.add_argument("--preset", help="default or paper")
     parser.add_argument("--seed", metavar="N", type=int, help="default: 0")
     parser.add_argument("--max-steps", metavar="N", type=int, help="stop here at the latest")

@@ -2,5 +2,6 @@
 
 from .base import Model
 from .bipcl import Bipcl
+from .dsie import Dsie
 
-MODELS: dict[str, type[Model]] = {"bipcl": Bipcl}
+MODELS: dict[str, type[Model]] = {"bipcl": Bipcl, "dsie": Dsie}

@@ -51,11 +51,11 @@ class Model(nn.Module, ABC):
         self.n_items, self.settings = n_items, settings
 
     @classmethod
-    @abstractmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         """Where the named preset departs from the defaults of `settings_type`."""
+        # A larger catalogue learns more slowly and costs more to rank.
+        return {"validate_every": 200 * min(max(n_items // 20_000, 1), 5)}
 
-    @abstractmethod
     def prepare(self, train: Sequences) -> None:
         """Builds, on the model's device, what `loss` and `refresh` need besides the weights. It is not saved."""
 
@@ -69,12 +69,12 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def user_vectors(self, histories: Histories) -> Tensor:
-        """[B, d], from the buffers of the last `refresh`."""
+        """[B, d], from the buffers of the last `refresh`. Or [B, K, d]: an item then gets the best of K scores."""
 
-    @abstractmethod
     def intent_parts(self, histories: Histories) -> Tensor:
-        """[B, intents, d]: what each intent adds to the user's vector."""
+        """[B, intents, d]: what each intent adds to the user's vector, for `explain`."""
+        return self.item_vectors.new_zeros(len(histories.items), 0, self.item_vectors.shape[1])
 
-    @abstractmethod
     def item_intent_vectors(self) -> Tensor:
-        """[items, d]: each item's mix of intents."""
+        """[items, d]: each item's mix of intents, for `bipcl plot intents`."""
+        return torch.zeros_like(self.item_vectors)

@@ -115,9 +115,7 @@ class Bipcl(Model):
     @classmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         nearest = min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))
-        # A larger catalogue learns more slowly and costs more to rank.
-        pace = {"validate_every": 100 * min(max(n_items // 10_000, 1), 10)}
-        return pace | (PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
+        return super().preset(name, n_items) | (PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)

@@ -1,34 +1,10 @@
-"""A Transformer over histories. Its fp32 weights are cast to the activations' dtype where they are used."""
+"""A Transformer over histories."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .layers import Dropout, LayerNorm, Linear
 from .layout import Layout
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
-
-
-class LayerNorm(nn.LayerNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu:  # Only there may the weights be wider than the input.
-            return super().forward(x)
-        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype))
-
-
-class Dropout(nn.Dropout):
-    """On the CPU torch draws 64 bits for each element. This draws 8, so the rate is rounded to 256ths."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (x.is_cpu and self.training and self.p):
-            return super().forward(x)
-        words = torch.empty(-(-x.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
-        dropped = min(round(self.p * 256), 255)
-        kept = words.view(torch.uint8)[: x.numel()].view(x.shape).ge_(dropped).to(x.dtype)
-        return (x * kept).mul_(256 / (256 - dropped))
 
 
 class Block(nn.Module):

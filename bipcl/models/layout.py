@@ -34,6 +34,10 @@ class Layout(ABC):
         """[n], from a value for each place [B, T]."""
 
     @abstractmethod
+    def grid(self, values: Tensor) -> Tensor:
+        """[B, T, c], from values [n, c]. Padding holds anything finite."""
+
+    @abstractmethod
     def attend(self, qkv: Tensor) -> Tensor:
         """Self-attention within each history: [n, 3, heads, e] to [n, heads · e]."""
 
@@ -46,10 +50,20 @@ class Layout(ABC):
         """How many events lie between each token and the newest of its history."""
         return self.tokens(torch.arange(self.present.shape[1], device=self.present.device).expand_as(self.present))
 
+    @property
+    def owners(self) -> Tensor:
+        """The history that each token belongs to."""
+        return self.tokens(
+            torch.arange(self.present.shape[0], device=self.present.device)[:, None].expand_as(self.present)
+        )
+
 
 class Padded(Layout):
     def tokens(self, grid: Tensor) -> Tensor:
         return grid.flatten()
+
+    def grid(self, values: Tensor) -> Tensor:
+        return values.unflatten(0, self.present.shape)
 
     def attend(self, qkv: Tensor) -> Tensor:
         queries, keys, values = (x.transpose(1, 2) for x in qkv.unflatten(0, self.present.shape).unbind(2))
@@ -78,17 +92,20 @@ class Packed(Layout):
     def tokens(self, grid: Tensor) -> Tensor:
         return grid.take(self.places)
 
+    def grid(self, values: Tensor) -> Tensor:
+        grid = values.new_zeros(self.present.numel(), values.shape[1])
+        return grid.index_add_(0, self.places[: self.n_real], values[: self.n_real]).unflatten(0, self.present.shape)
+
     def attend(self, qkv: Tensor) -> Tensor:
         return packed_attention(qkv, self.pairs)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
-        owners = self.places // weights.shape[1]
         values = self.tokens(weights)
         values[self.n_real :] = 0
         places = torch.arange(len(states) + 1, dtype=torch.int32)
         offsets = F.pad(self.lengths.cumsum(0, dtype=torch.int32), (1, 0))
         sums = bk.CsrGraph(offsets, places[: self.n_real], values[: self.n_real], (len(weights), len(states)))
-        sums.transposed = bk.CsrGraph(places, owners.int(), values, sums.shape[::-1])
+        sums.transposed = bk.CsrGraph(places, self.owners.int(), values, sums.shape[::-1])
         return bk.propagate(sums, states, hops=1)
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,9 +82,11 @@ class ModelRanker(Ranker):
 
     @torch.inference_mode()
     def user_vectors(self, recent: Histories) -> Tensor:
+        """[histories, K, d]. Most models have one vector for a history."""
         size = max(1, ENCODED_PLACES // recent.items.shape[1])
         chunks = (recent.take(slice(first, first + size)) for first in range(0, len(recent.items), size))
-        return torch.cat([self.model.user_vectors(chunk) for chunk in chunks])
+        vectors = torch.cat([self.model.user_vectors(chunk) for chunk in chunks])
+        return vectors.view(len(vectors), -1, vectors.shape[-1])
 
     @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
@@ -102,12 +105,24 @@ class ModelRanker(Ranker):
                 self.bonus.add_to(scores, recent.take(which), rows)
 
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        best = bk.topk_scores(self.user_vectors(recent), vectors, k, exclude=seen, adjust=self.bonus and add_bonus)
-        scores, items = (result.cpu().numpy() for result in best)
+        options: dict[str, Any] = {"exclude": seen, "adjust": self.bonus and add_bonus}
+        lists = [bk.topk_scores(users, vectors, k, **options) for users in self.user_vectors(recent).unbind(1)]
+        scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
         return scores, items if candidates is None else np.append(candidates, -1)[items]
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.as_tensor(array, device=self.model.item_vectors.device)
+
+
+def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """One list of the same length, in which an item has the best of its scores."""
+    scores, items = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
+    scores, order = scores.sort(descending=True)
+    items, order = items.gather(1, order).sort(stable=True)
+    scores = scores.gather(1, order)
+    scores[:, 1:].masked_fill_(items[:, 1:] == items[:, :-1], -torch.inf)
+    best, places = scores.topk(lists[0][0].shape[1])
+    return best, items.gather(1, places).masked_fill_(best == -torch.inf, -1)
 
 
 def places_in(items: Integers, n_items: int) -> Integers:

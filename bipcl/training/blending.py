@@ -29,7 +29,7 @@ def fit_bonus(ranker: ModelRanker, valid: Holdout) -> None:
         weights.zero_()
         return
     users, vectors = ranker.user_vectors(ranker.recent(valid.histories)), ranker.model.item_vectors
-    spread = (users[:256] @ vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
+    spread = (users[:256, 0] @ vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
     weights.copy_(spread * torch.tensor(SCOUTING))
     scores, candidates = ranker.rank(valid.histories, CANDIDATES, filter_seen=False)
     credit = valid.hits(candidates) / valid.target_counts[:, None]
@@ -39,7 +39,7 @@ def fit_bonus(ranker: ModelRanker, valid: Holdout) -> None:
     if len(hit):
         scores_hit, items = (torch.as_tensor(x[hit], device=vectors.device) for x in (scores, candidates))
         histories = ranker.recent(valid.histories.take(hit))
-        dots = (vectors[items] @ users[hit, :, None])[:, :, 0] / spread
+        dots = (vectors[items] @ users[hit].mT).amax(2) / spread
         is_own = (items[:, :, None] == histories.items[:, None, :]).float()
         repeat, recent = (is_own @ torch.stack(describe_events(histories), dim=2)).unbind(2)
         link = (scores_hit / spread - dots - SCOUTING[1] * repeat - SCOUTING[2] * recent) / SCOUTING[0]

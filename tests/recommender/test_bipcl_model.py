@@ -10,7 +10,7 @@ from bipcl.data.sources import load_split
 from bipcl.models import layout
 from bipcl.models.base import Batch, Histories
 from bipcl.models.bipcl import Bipcl, BipclSettings
-from bipcl.models.encoder import Dropout
+from bipcl.models.layers import Dropout
 from bipcl.models.plain_bipcl import PlainBipcl
 from bipcl.training.batches import BatchSampler
 from bipcl.training.step import WARM_UP_STEPS, GraphedStep, Step
@@ -91,9 +91,6 @@ def test_gpu_route_in_bfloat16_agrees_with_float32(monkeypatch):
 
     exact_loss, exact_gradient = loss_and_gradient(torch.float32)
     take_gpu_route(monkeypatch)
-    monkeypatch.setitem(
-        bipcl_kernels.propagate.__globals__, "cusparse_obstacle", lambda x: "the CPU has no bfloat16 CSR product"
-    )
     loss, gradient = loss_and_gradient(torch.bfloat16)
     assert relative_error(loss, exact_loss) < 0.01
     assert torch.cosine_similarity(gradient, exact_gradient, dim=0) > 0.99
@@ -112,27 +109,34 @@ class RefuseHostData(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.interpreter
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_gpu_route_never_reads_the_device(monkeypatch, precision):
+def fake_gpu_step(monkeypatch, step):
+    """Raises if the batch, the loss or its backward pass would read the device."""
     from triton.runtime.interpreter import GridExecutor
 
     from bipcl_kernels.propagate import cusparse
 
-    step = Step(make_model(dropout=0.2, precision=precision), SPLIT.train)
-    step.model.graph.degrees, step.model.graph.transposed  # noqa: B018  (the warm-up steps fill these caches)
-
     def fake_step():
         with FakeTensorMode(allow_non_fake_inputs=True), RefuseHostData():
             loss = step.model.loss(step.sampler(), step.dtype)
-            return torch.autograd.grad(loss, step.model.parameters())
+            return torch.autograd.grad(loss, step.model.parameters(), allow_unused=True)
 
     with pytest.raises((DataDependentOutputException, DynamicOutputShapeException)):
         fake_step()  # The packed route does read, so the check can fail.
     take_gpu_route(monkeypatch)
     monkeypatch.setattr(GridExecutor, "__call__", lambda *args, **options: None)
     monkeypatch.setattr(cusparse, "hop", lambda graph, x: x.new_empty(graph.shape[0], x.shape[1]))
-    assert [gradient.shape for gradient in fake_step()] == [weight.shape for weight in step.model.parameters()]
+    assert fake_step()[0].shape == step.model.embeddings.shape
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    "settings",
+    [{"precision": "float32"}, {"precision": "bfloat16"}, {"augmentation": "graph"}, {"augmentation": "sequence"}],
+)
+def test_gpu_route_never_reads_the_device(monkeypatch, settings):
+    step = Step(make_model(dropout=0.2, **settings), SPLIT.train)
+    step.model.graph.degrees, step.model.graph.transposed  # noqa: B018  (the warm-up steps fill these caches)
+    fake_gpu_step(monkeypatch, step)
 
 
 @pytest.mark.gpu

@@ -48,7 +48,7 @@ def test_explanation_is_true_to_the_scores(trained, length):
         assert row.effect == pytest.approx(explanation.score - without, abs=1e-5)
     ranker, (_, coded) = trained.fitted.ranker, trained.fitted.encode({"": history})
     dot = (
-        ranker.user_vectors(ranker.recent(coded))
+        ranker.user_vectors(ranker.recent(coded))[0]
         @ ranker.model.item_vectors[trained.fitted.known_items([explanation.item_id])].T
     )
     assert explanation.history.bonus.sum() == pytest.approx(explanation.score - dot.item(), abs=1e-4)
