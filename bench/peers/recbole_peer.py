@@ -45,11 +45,11 @@ def main() -> None:
 
     @torch.no_grad()
     def rank(filter_seen: bool) -> np.ndarray:
-        found = model.eval().full_sort_predict({name: x[last_events.index.to_numpy()] for name, x in histories.items()})
+        found = model.eval().full_sort_predict({name: x[last_events.index.tolist()] for name, x in histories.items()})
         scores = torch.zeros(last_events.user_id.max() + 1, n_items - 1)
-        scores[last_events.user_id.to_numpy()] = found[:, 1:].cpu()
+        scores[last_events.user_id.tolist()] = found[:, 1:].cpu()
         if filter_seen:
-            scores[task.histories.user_id.to_numpy(), task.histories.item_id.to_numpy()] = -torch.inf
+            scores[task.histories.user_id.tolist(), task.histories.item_id.tolist()] = -torch.inf
         return scores.topk(LISTED).indices.numpy()
 
     task.start_clock()

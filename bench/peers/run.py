@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from bipcl.data.sequences import Integers, Sequences
-from bipcl.data.sources import load_split
+from bipcl.data.sources import load_data, load_split
 from bipcl.data.split import Split
 from bipcl.evaluation.metrics import evaluate
 from bipcl.serving.rankers import Ranker, Ranking
@@ -83,8 +83,9 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("settings", nargs="?", default="{}")
     parser.add_argument("--limit", type=float, default=1800, help="seconds of training")
+    parser.add_argument("--core", type=int, help="for a log, which is split by user")
     options = parser.parse_args()
-    split = load_split(options.data)
+    split = load_split(load_data(options.data, **({"core": options.core} if options.core else {})), "users")
     split = split.in_catalogue(split.trained_items())
     with tempfile.TemporaryDirectory() as folder:
         write_task(Path(folder), split)

@@ -29,6 +29,8 @@ def target(request, monkeypatch):
     if not takes_shortcuts:
         monkeypatch.setattr(contrast_fallback, "SMALL_ELEMENTS", 0)
         monkeypatch.setattr(fusion_fallback, "SMALL_ELEMENTS", -1)
+        monkeypatch.setattr(contrast_fallback, "GPU_ELEMENTS", 4000)
+        monkeypatch.setattr(fusion_fallback, "GPU_CHUNK_BYTES", 0)
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
     return target

@@ -110,7 +110,8 @@ def test_a_graph_first_used_in_inference_mode_still_trains():
     assert_matches(layer, lambda x: reference.propagate(matrix.to(x), x, 2), [torch.randn(9, 4)])
 
 
-def test_layer_moves_its_graph_and_keeps_its_precision():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_layer_moves_its_graph_and_keeps_its_precision(device):
     layer = copy.deepcopy(bk.GraphPropagation(bk.CsrGraph.from_torch(make_matrix(9, 9)))).half()
     assert layer.graph.values.dtype == torch.float32
-    assert layer.to("meta").graph.columns.is_meta
+    assert layer.to(device).graph.columns.device.type == device

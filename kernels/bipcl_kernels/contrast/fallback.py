@@ -19,19 +19,24 @@ SMALL_ELEMENTS = 1 << 18
 TILE_ELEMENTS = 1 << 20
 STRIP_QUERIES = 512
 MAX_STRIP_ELEMENTS = 1 << 25
+GPU_ELEMENTS = 1 << 26
+"""A GPU pays for launches, so there a strip is one large tile."""
 
 
-def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor | None, ...]:
-    """Returns the losses, then what `backward` takes."""
-    losses, grad_queries, grad_keys = _scan(queries, keys, problem, training)
-    return losses, queries, keys, grad_queries, grad_keys
+def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor, ...]:
+    """Returns the losses and, if `training`, what `backward` takes."""
+    return _scan(queries, keys, problem, training)
+
+
+def allocate(queries: Tensor, keys: Tensor, problem: Problem) -> list[Tensor]:
+    return [x.new_empty(x.shape, dtype=sum_dtype(x)) for x in (queries, keys)]
 
 
 def backward(
     grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, grad_queries: Tensor, grad_keys: Tensor
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, ...]:
     if grad_losses.shape[1] == 0:
-        return grad_queries, grad_keys
+        return grad_queries.clone(), grad_keys.clone()
     if grad_losses.stride(1) == 0 or grad_losses.shape[1] == 1:
         weight = grad_losses[:, :1, None]
         return grad_queries * weight, grad_keys * weight
@@ -40,7 +45,7 @@ def backward(
 
 def _scan(
     queries: Tensor, keys: Tensor, problem: Problem, training: bool, weights: Tensor | None = None
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, ...]:
     """The losses and, if `training`, the gradients of their sum under `weights`."""
     work, wide, n_queries = product_dtype(queries), sum_dtype(queries), queries.shape[1]
     if problem.normalize:
@@ -50,14 +55,15 @@ def _scan(
     if valid is not None:
         weights = valid if weights is None else weights * valid
 
+    small = SMALL_ELEMENTS if queries.is_cpu else GPU_ELEMENTS
     in_batch = problem.ids is None and problem.first_negative == 0
-    solve = _at_once if in_batch and 0 < len(keys) * n_queries * keys.shape[1] <= SMALL_ELEMENTS else _by_strips
+    solve = _at_once if in_batch and 0 < len(keys) * n_queries * keys.shape[1] <= small else _by_strips
     losses, gradients = solve(queries, keys, problem, training, weights, work)
     if gradients and problem.normalize:
         joined = torch.cat(gradients, dim=1).to(wide)
         joined.addcmul_(units, torch.linalg.vecdot(joined, units)[:, :, None], value=-1).mul_(factor)
         gradients = joined.split_with_sizes([n_queries, keys.shape[1]], dim=1)
-    return (losses if valid is None else losses.mul_(valid)), *(gradients or (None, None))
+    return (losses if valid is None else losses.mul_(valid)), *gradients
 
 
 def _at_once(
@@ -112,9 +118,10 @@ class _Strip:
         self.tiles: list[tuple[int, Tensor, Tensor | None]] = []  # First key, exponentials, and their shift.
 
         n_groups, width = len(negatives), max(negatives.shape[1], 1)
-        self.height = max(1, min(n_queries, max(STRIP_QUERIES, TILE_ELEMENTS // width), MAX_STRIP_ELEMENTS // width))
-        self.depth = max(1, min(n_groups, TILE_ELEMENTS // (self.height * width)))
-        self.tile_keys = max(1, TILE_ELEMENTS // self.height)
+        tile, strip = (TILE_ELEMENTS, MAX_STRIP_ELEMENTS) if negatives.is_cpu else (GPU_ELEMENTS, GPU_ELEMENTS)
+        self.height = max(1, min(n_queries, max(STRIP_QUERIES, tile // width), strip // width))
+        self.depth = max(1, min(n_groups, tile // (self.height * width)))
+        self.tile_keys = max(1, tile // self.height)
         kept_keys = width if training else min(width, self.tile_keys)
         self.room = negatives.new_empty(self.depth * self.height * kept_keys)
         self.cuts = [

@@ -288,47 +288,56 @@ def contrast_backward(
     store_tile(grad_queries_ptr, query_rows, is_query, features, DIM, grad_queries)
 
 
-def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor | None, ...]:
-    """Returns the losses, then what `backward` takes."""
+def allocate(queries: Tensor, keys: Tensor, problem: Problem) -> list[Tensor]:
+    """What `backward` takes: lse, miss and direction; then the unit rows and their factors, if any."""
+    kept = [_floats(queries, *shape) for shape in (queries.shape[:2], queries.shape[:2], queries.shape)]
+    return kept + _allocate_units(queries, keys) if problem.normalize else kept
+
+
+def _allocate_units(queries: Tensor, keys: Tensor) -> list[Tensor]:
+    return [*(x.new_empty(x.shape) for x in (queries, keys)), *(_floats(x, *x.shape[:2]) for x in (queries, keys))]
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor, ...]:
+    """Returns the losses and, if `training`, what `backward` takes."""
     (n_groups, n_queries, dim), n_keys = queries.shape, keys.shape[1]
     options = matmul_options(queries)
     rowwise = {"DIM": dim, "WIDTH": options["WIDTH"], "OWNED": 16}
     scale = 1 / problem.temperature
 
-    def floats(*shape: int) -> Tensor:
-        return queries.new_empty(shape, dtype=torch.float32)
-
-    factors: tuple[Tensor | None, ...] = (None, None)
+    kept = allocate(queries, keys, problem) if training else []
     if problem.normalize:
-        units = (torch.empty_like(queries), torch.empty_like(keys))
-        factors = (floats(n_groups, n_queries), floats(n_groups, n_keys))
-        grid = (n_groups * ceil_div(n_keys, rowwise["OWNED"]),)
-        launch(contrast_normalize, grid, queries, keys, problem.valid, *units, *factors, n_queries, n_keys, **rowwise)
-        queries, keys = units
+        units, grid = kept[3:] or _allocate_units(queries, keys), (n_groups * ceil_div(n_keys, rowwise["OWNED"]),)
+        launch(contrast_normalize, grid, queries, keys, problem.valid, *units, n_queries, n_keys, **rowwise)
+        queries, keys = units[:2]
 
     blocks = n_groups * ceil_div(n_queries, options["OWNED"])
     parts, span = split_loop(n_keys - problem.first_negative, options["STREAMED"], blocks, queries.device)
     sizes = (n_groups, n_queries, n_keys)
-    pull = floats(parts, *queries.shape) if training else None
-    spans = (floats(parts, n_groups, n_queries), floats(parts, n_groups, n_queries), pull)
+    pull = _floats(queries, parts, *queries.shape) if training else None
+    spans = (_floats(queries, parts, n_groups, n_queries), _floats(queries, parts, n_groups, n_queries), pull)
     arguments = (problem.ids, problem.valid, *spans, *sizes, problem.first_negative, span, scale)
     bounded = problem.is_bounded and queries.dtype != torch.float16
     launch(contrast_scan, (blocks, parts), queries, keys, *arguments, **options, BOUNDED=bounded)
 
-    losses = floats(n_groups, n_queries)
-    kept = (torch.empty_like(losses), torch.empty_like(losses), floats(*queries.shape)) if training else (None,) * 3
-    grid = (n_groups * ceil_div(n_queries, rowwise["OWNED"]),)
-    launch(contrast_finish, grid, queries, keys, problem.valid, *spans, losses, *kept, *sizes, parts, scale, **rowwise)
-    return losses, queries, keys, *factors, *kept
+    losses, grid = _floats(queries, n_groups, n_queries), (n_groups * ceil_div(n_queries, rowwise["OWNED"]),)
+    written = (losses, *(kept[:3] or (None, None, None)))
+    launch(contrast_finish, grid, queries, keys, problem.valid, *spans, *written, *sizes, parts, scale, **rowwise)
+    return losses, *kept
 
 
 def backward(
-    grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, *kept: Tensor | None
+    grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, *kept: Tensor
 ) -> tuple[Tensor, Tensor]:
     (n_groups, n_queries, _), n_keys = queries.shape, keys.shape[1]
     options = matmul_options(queries) | {"EQUAL_WEIGHTS": grad_losses.stride(1) == 0}
     gradients = (torch.empty_like(queries), torch.empty_like(keys))
-    tensors = (queries, keys, *kept, problem.ids, problem.valid, grad_losses, *gradients)
+    rows = kept[3:] or (queries, keys, None, None)
+    tensors = (*rows, *kept[:3], problem.ids, problem.valid, grad_losses, *gradients)
     numbers = (*grad_losses.stride(), n_queries, n_keys, problem.first_negative, 1 / problem.temperature)
     launch(contrast_backward, (n_groups * ceil_div(n_keys, options["OWNED"]),), *tensors, *numbers, **options)
     return gradients

@@ -12,14 +12,14 @@ SMALLEST_NORM = 1e-12
 
 
 class Problem(NamedTuple):
+    ids: Tensor | None
+    """Integers [G, M]. Without them, a key's id is its position."""
+    valid: Tensor | None
+    """Booleans [G, M]. Query i is valid if key i is, or its loss is 0. Without `normalize`, invalid rows must be 0."""
     temperature: float
-    normalize: bool = False
+    normalize: bool
     """Scale queries and keys to unit length first."""
-    first_negative: int = 0
-    ids: Tensor | None = None
-    """Contiguous integers [G, M]. Without them, a key's id is its position."""
-    valid: Tensor | None = None
-    """Contiguous booleans [G, M], with `normalize` only. Query i is valid if key i is; otherwise its loss is 0."""
+    first_negative: int
 
     @property
     def is_bounded(self) -> bool:

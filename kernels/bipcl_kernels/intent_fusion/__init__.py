@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ..backends import choose_backend, triton_row_obstacle
 from ..checks import check_count, check_shape, matching_floats
-from ..precision import without_autocast
+from ..registry import define_op, is_traced
 from . import fallback, reference
+
+BACKENDS = {"triton": triton_row_obstacle}
 
 
 def intent_fusion(
@@ -34,37 +35,36 @@ def intent_fusion(
 
     if torch.compiler.is_exporting():  # An exported graph must hold standard operators.
         return reference.intent_fusion(x, prototypes, gate_weight)
-    implementation: ModuleType = fallback
-    if choose_backend(backend, x, triton=triton_row_obstacle) == "triton":
-        from . import kernel
-
-        implementation = kernel
-    elif fallback.is_small(x, prototypes.shape[1]):
+    if not is_traced(x) and _implementation(x, backend) is fallback and fallback.is_small(x, prototypes.shape[1]):
         return reference.intent_fusion(x, prototypes, gate_weight)
     rows = x if x.ndim == 2 else x.reshape(-1, dim)
-    h, z = _IntentFusion.apply(rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), implementation)
+    h, z = _op(rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), backend)
     return (h, z) if x.ndim == 2 else (h.view(x.shape), z.view(x.shape))
 
 
-class _IntentFusion(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, prototypes: Tensor, gate_weight: Tensor, implementation: ModuleType
-    ) -> tuple[Tensor, Tensor]:
-        with without_autocast(x):
-            h, z, *kept = implementation.forward(x, prototypes, gate_weight)
-        ctx.save_for_backward(x, prototypes, gate_weight, z, *kept)
-        ctx.set_materialize_grads(False)
-        ctx.implementation = implementation
-        return h, z
+def _implementation(x: Tensor, backend: str | None) -> ModuleType:
+    if choose_backend(backend, x, **BACKENDS) == "torch":
+        return fallback
+    from . import kernel
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_h: Tensor | None, grad_z: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, *saved = ctx.saved_tensors
-        grad_h = torch.zeros_like(x) if grad_h is None else grad_h
-        with without_autocast(x):
-            return *ctx.implementation.backward(grad_h, grad_z, x, *saved), None
+    return kernel
+
+
+def _backward(gradients: list[Tensor | None], results: list[Tensor], x: Tensor, *rest: Any) -> list[Tensor]:
+    (grad_h, grad_z), (*weights, backend) = gradients, rest
+    grad_h = torch.zeros_like(x) if grad_h is None else grad_h
+    return _implementation(x, backend).backward(grad_h, grad_z, x, *weights, *results)
+
+
+_op = define_op(
+    "intent_fusion",
+    "Tensor x, Tensor prototypes, Tensor gate_weight, str? backend",
+    lambda x, prototypes, gate_weight, backend: _implementation(x, backend).forward(x, prototypes, gate_weight),
+    lambda x, prototypes, gate_weight, backend: _implementation(x, backend).allocate(x),
+    _backward,
+    inputs=3,
+    outputs=2,
+)
 
 
 class IntentFusion(nn.Module):

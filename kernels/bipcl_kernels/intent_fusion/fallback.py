@@ -11,15 +11,17 @@ from ..products import add_product, product
 
 SMALL_ELEMENTS = 1 << 18
 CHUNK_BYTES = 1 << 21
+GPU_CHUNK_BYTES = 1 << 27
 
 
 def is_small(x: Tensor, intents: int) -> bool:
     """Whether the number of Python calls decides the time, so that the formula itself is fastest."""
-    return x.numel() // x.shape[-1] * intents <= SMALL_ELEMENTS and product_dtype(x) == x.dtype
+    small = SMALL_ELEMENTS if x.is_cpu else GPU_CHUNK_BYTES // 8
+    return x.numel() // x.shape[-1] * intents <= small and product_dtype(x) == x.dtype
 
 
 def _in_chunks(intents: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    size = max(64, CHUNK_BYTES // (intents * tensors[0].element_size()))
+    size = max(64, (CHUNK_BYTES if tensors[0].is_cpu else GPU_CHUNK_BYTES) // (intents * tensors[0].element_size()))
     return [tensors] if tensors[0].shape[0] <= size else list(zip(*(x.split(size) for x in tensors), strict=True))
 
 
@@ -33,12 +35,17 @@ def _assign(x: Tensor, prototypes: Tensor, room: Tensor | None) -> Tensor:
     return torch.softmax(scores, 1, out=scores)
 
 
-def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Returns h, z, the gate, and the assignment if it is one chunk."""
+def allocate(x: Tensor) -> list[Tensor]:
+    """h, z and the gate."""
+    return [torch.empty_like(x), torch.empty_like(x), torch.empty_like(x, dtype=product_dtype(x))]
+
+
+def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> list[Tensor]:
+    """Returns those, and the assignment if it is one chunk."""
     if (work := product_dtype(x)) != x.dtype:
-        h, z, gate, assignment = forward(x.to(work), prototypes.to(work), gate_weight.to(work))
-        return h.to(x.dtype), z.to(x.dtype), gate, assignment
-    h, z, gate = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x)
+        h, z, *kept = forward(x.to(work), prototypes.to(work), gate_weight.to(work))
+        return [h.to(x.dtype), z.to(x.dtype), *kept]
+    h, z, gate = allocate(x)
     (weight_x, weight_z), assignment = gate_weight.chunk(2), None
     chunks = _in_chunks(prototypes.shape[1], x, h, z, gate)
     for x_rows, h_rows, z_rows, gate_rows in chunks:
@@ -46,7 +53,7 @@ def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> tuple[Tensor,
         product(assignment, prototypes.T, out=z_rows)
         torch.mm(x_rows, weight_x, out=gate_rows).addmm_(z_rows, weight_z).sigmoid_()
         torch.addcmul(x_rows, gate_rows, z_rows, out=h_rows)
-    return h, z, gate, assignment if len(chunks) == 1 else None
+    return [h, z, gate, assignment] if assignment is not None and len(chunks) == 1 else [h, z, gate]
 
 
 def backward(
@@ -57,7 +64,7 @@ def backward(
     gate_weight: Tensor,
     z: Tensor,
     gate: Tensor,
-    kept_assignment: Tensor | None,
+    kept_assignment: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Returns the gradients of x, the prototypes and the gate's weight."""
     work, wide = gate.dtype, sum_dtype(x)

@@ -198,14 +198,16 @@ def fusion_backward_weights(
         store_tile(partial_ptr + DIM * (n_intents + half * DIM), features, is_feature, columns, DIM, tl.trans(total))
 
 
-def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns h, z, the gate and each row's log-sum-exp."""
-    n_rows, options = x.shape[0], matmul_options(x)
-    h, z, gate = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x)
-    lse = x.new_empty(n_rows, dtype=torch.float32)
+def allocate(x: Tensor) -> list[Tensor]:
+    """h, z, the gate and each row's log-sum-exp."""
+    return [*(torch.empty_like(x) for _ in range(3)), x.new_empty(x.shape[0], dtype=torch.float32)]
+
+
+def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> list[Tensor]:
+    n_rows, options, results = x.shape[0], matmul_options(x), allocate(x)
     grid = (ceil_div(n_rows, options["OWNED"]),)
-    launch(fusion_forward, grid, x, prototypes, gate_weight, h, z, gate, lse, n_rows, prototypes.shape[1], **options)
-    return h, z, gate, lse
+    launch(fusion_forward, grid, x, prototypes, gate_weight, *results, n_rows, prototypes.shape[1], **options)
+    return results
 
 
 def backward(

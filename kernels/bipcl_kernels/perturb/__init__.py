@@ -1,7 +1,6 @@
 """Randomly perturbed views of embeddings, all at once."""
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,7 +9,10 @@ from torch import Tensor
 from ..backends import choose_backend, triton_row_obstacle
 from ..checks import FLOATS, check_count, check_shape, check_tensor
 from ..precision import sum_dtype
+from ..registry import is_traced, register
 from . import fallback
+
+BACKENDS = {"triton": triton_row_obstacle}
 
 
 def perturb(
@@ -36,24 +38,38 @@ def perturb(
         raise ValueError("x must have shape [..., d], got a scalar")
     if not isinstance(epsilon, int | float) or not 0 <= epsilon < math.inf:
         raise ValueError(f"epsilon must be a number of at least 0, got {epsilon!r}")
-    implementation: ModuleType = fallback
-    if choose_backend(backend, x, triton=triton_row_obstacle) == "triton":
-        from . import kernel
-
-        implementation = kernel
     if noise is None:
-        noise = torch.randn((views, *x.shape), generator=generator, device=x.device, dtype=sum_dtype(x))
+        options: dict[str, Any] = {} if generator is None else {"generator": generator}
+        noise = torch.randn((views, *x.shape), device=x.device, dtype=sum_dtype(x), **options)
     else:
         check_tensor("noise", noise, FLOATS, x.device)
         check_shape("noise", noise, (views, *x.shape))
-    return _Perturb.apply(x.contiguous(), float(epsilon), noise.detach().contiguous(), implementation)
+    arguments = (x, noise.detach(), float(epsilon), backend)
+    return _operator(*arguments)[0] if is_traced(x) else _Perturb.apply(*arguments)
+
+
+def _forward(x: Tensor, noise: Tensor, epsilon: float, backend: str | None) -> list[Tensor]:
+    if choose_backend(backend, x, **BACKENDS) == "torch":
+        return [fallback.forward(x, epsilon, noise.contiguous())]
+    from . import kernel
+
+    return [kernel.forward(x.contiguous(), epsilon, noise.contiguous())]
 
 
 class _Perturb(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, epsilon: float, noise: Tensor, implementation: ModuleType) -> Tensor:
-        return implementation.forward(x, epsilon, noise)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        return _forward(*arguments)[0]
 
     @staticmethod
     def backward(ctx: Any, grad_views: Tensor) -> tuple[Tensor | None, ...]:
         return grad_views.sum(0), None, None, None  # The step has no gradient.
+
+
+_operator = register(
+    "perturb",
+    "Tensor x, Tensor noise, float epsilon, str? backend",
+    _forward,
+    lambda x, noise, *_: [x.new_empty(noise.shape)],
+)
+_operator.register_autograd(lambda ctx, gradients: _Perturb.backward(ctx, *gradients))

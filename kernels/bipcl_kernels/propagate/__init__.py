@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ..backends import choose_backend, cusparse_obstacle, triton_obstacle
 from ..checks import FLOATS, INDICES, check_count, check_range, check_tensor
 from ..precision import without_autocast
+from ..registry import is_traced, register
 from .graph import CsrGraph
-from .hops import Hop, plan_hop
+from .hops import Hop, plan_hop, plan_picking
 
 __all__ = ["CsrGraph", "GraphPropagation", "propagate"]
 
@@ -38,25 +38,44 @@ def propagate(
     """
     if not isinstance(graph, CsrGraph):
         raise TypeError(f"graph must be a CsrGraph (see CsrGraph.from_scipy), got {type(graph).__name__}")
-    check_tensor("x", x, FLOATS, graph.device)
+    check_tensor("x", x, FLOATS, None if getattr(x, "is_meta", False) else graph.device)
     check_count("hops", hops, 0)
-    if x.ndim != 2 or len(x) != graph.shape[1] or x.shape[1] == 0:
+    if x.ndim != 2 or x.shape[0] != graph.shape[1] or x.shape[1] == 0:
         raise ValueError(f"x must have shape [{graph.shape[1]}, d] with d ≥ 1, got {list(x.shape)}")
     if hops > 1 and graph.shape[0] != graph.shape[1]:
         raise ValueError(f"{hops} hops need a square graph, got shape {list(graph.shape)}")
     if rows is not None:
-        check_tensor("rows", rows, INDICES, graph.device)
+        check_tensor("rows", rows, INDICES, x.device)
         if rows.ndim != 1:
             raise ValueError(f"rows must have shape [R], got {list(rows.shape)}")
-        if check_rows:
-            check_range("rows", rows, graph.shape[0] if hops else len(x))
+    if is_traced(x):
+        arrays = [array.to(x.device) for array in (graph.offsets, graph.columns, graph.values)]
+        return _operator(x, rows, *arrays, graph.shape[1], hops, False, check_rows, backend)[0]
+    return _Propagate.apply(x, rows, _plan(graph, x, hops, rows, check_rows, backend))
 
-    full = choose_backend(backend, x, cusparse=_cusparse_obstacle, triton=_triton_obstacle)
+
+def _plan(
+    graph: CsrGraph, x: Tensor, hops: int, rows: Tensor | None, check_rows: bool, backend: str | None
+) -> list[Hop]:
+    size = graph.shape[0 if hops else 1]
+    if rows is not None and check_rows:
+        check_range("rows", rows, size)
+    full = choose_backend(backend, x, **BACKENDS)
     if hops == 0:
-        return x if rows is None else x.index_select(0, rows)
-    last = full if rows is None else choose_backend(backend, x, triton=_triton_obstacle, cusparse=_cusparse_obstacle)
-    plan = [plan_hop(graph, None, full)] * (hops - 1) + [plan_hop(graph, rows, last)]
-    return _Propagate.apply(x, rows, plan)
+        return [plan_picking(rows, size)]
+    last = full if rows is None else choose_backend(backend, x, **ROW_BACKENDS)
+    return [plan_hop(graph, None, full)] * (hops - 1) + [plan_hop(graph, rows, last)]
+
+
+def _transposed(plan: list[Hop]) -> list[Hop]:
+    return [Hop(hop.backward, hop.forward) for hop in reversed(plan)]
+
+
+def _follow(plan: list[Hop], x: Tensor) -> Tensor:
+    with without_autocast(x):
+        for hop in plan:
+            x = hop.forward(x.contiguous())
+    return x
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
@@ -73,24 +92,55 @@ def _determinism_obstacle() -> str | None:
     return None
 
 
+BACKENDS = {"cusparse": _cusparse_obstacle, "triton": _triton_obstacle}
+ROW_BACKENDS = dict(reversed(BACKENDS.items()))
+
+
 class _Propagate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor | None, plan: list[Hop]) -> Tensor:
-        ctx.save_for_backward(rows)
-        ctx.plan = plan
-        with without_autocast(x):
-            for hop in plan:
-                x = hop.forward(x.contiguous())
-        return x
+    """The op is linear, so its backward is the op again, transposed. That gives gradients of every order."""
 
     @staticmethod
-    @once_differentiable
+    def forward(ctx: Any, x: Tensor, rows: Tensor | None, plan: list[Hop]) -> Tensor:
+        ctx.save_for_backward(rows)  # So that autograd notices if they change.
+        ctx.plan = plan
+        return _follow(plan, x)
+
+    @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        _ = ctx.saved_tensors  # Raises if `rows` changed since forward.
-        with without_autocast(gradient):
-            for hop in reversed(ctx.plan):
-                gradient = hop.backward(gradient.contiguous())
-        return gradient, None, None
+        return _Propagate.apply(gradient, *ctx.saved_tensors, _transposed(ctx.plan)), None, None
+
+
+def _run(x: Tensor, rows: Tensor | None, offsets: Tensor, columns: Tensor, values: Tensor, *rest: Any) -> list[Tensor]:
+    width, hops, transposed, check_rows, backend = rest
+    graph = CsrGraph.holding(offsets, columns, values, (len(offsets) - 1, width))
+    plan = _plan(graph, x, hops, rows, check_rows, backend)
+    return [_follow(_transposed(plan) if transposed else plan, x)]
+
+
+def _allocate(x: Tensor, rows: Tensor | None, offsets: Tensor, *rest: Any) -> list[Tensor]:
+    width, hops, transposed = rest[2:5]
+    height = rows.shape[0] if rows is not None else offsets.shape[0] - 1 if hops else width
+    return [x.new_empty(width if transposed else height, x.shape[1])]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[1:5])
+    ctx.options = inputs[5:]
+
+
+def _go_back(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    width, hops, transposed, _, backend = ctx.options
+    return *_operator(*gradients, *ctx.saved_tensors, width, hops, not transposed, False, backend), *[None] * 9
+
+
+_operator = register(
+    "propagate",
+    "Tensor x, Tensor? rows, Tensor offsets, Tensor columns, Tensor values, SymInt width, SymInt hops, "
+    "bool transposed, bool check_rows, str? backend",
+    _run,
+    _allocate,
+)
+_operator.register_autograd(_go_back, setup_context=_keep)
 
 
 class GraphPropagation(nn.Module):
@@ -106,7 +156,9 @@ class GraphPropagation(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Buffers would also follow .half(), and lose the edge weights' precision for good.
-        self.graph = self.graph.to(fn(self.graph.offsets[:0]).device)
+        # It stays off the meta device, from which no state_dict could bring it back.
+        if not (probe := fn(self.graph.offsets[:0])).is_meta:
+            self.graph = self.graph.to(probe.device)
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:

@@ -1,6 +1,7 @@
 """A sparse matrix as three dense arrays, with its transpose cached."""
 
 import warnings
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch import Tensor
 from ..checks import FLOATS, INDICES, check_range, check_shape, check_tensor
 
 MAX_INDEX = 2**31 - 1
+
+_graphs: "weakref.WeakValueDictionary[tuple[int, ...], CsrGraph]" = weakref.WeakValueDictionary()
+"""The checked graphs, by where their arrays lie. Compiled code passes only arrays, and needs the cached transpose."""
 
 
 class CsrGraph:
@@ -23,6 +27,19 @@ class CsrGraph:
     def __init__(self, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
         self.offsets, self.columns, self.values, self.shape = offsets, columns, values, shape
         self._cast_values = {values.dtype: values}
+
+    @classmethod
+    def holding(cls, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> "CsrGraph":
+        """The graph that has these very arrays, or a new one, which can then be found in the same way."""
+        graph = cls(offsets, columns, values, shape)
+        return _graphs.setdefault(graph._address(), graph)
+
+    def _address(self) -> tuple[int, ...]:
+        return *(array.data_ptr() for array in (self.offsets, self.columns, self.values)), *self.shape
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _graphs[self._address()] = self
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> "CsrGraph":
@@ -61,7 +78,7 @@ class CsrGraph:
         if offsets[0] != 0 or offsets[-1] != len(columns) or (offsets.diff() < 0).any():
             raise ValueError("the matrix's row offsets must rise from 0 to its number of entries")
         indices = (offsets.to(torch.int32, copy=True), columns.to(torch.int32, copy=True))
-        return cls(*indices, values.clone(), (int(shape[0]), int(shape[1])))
+        return cls.holding(indices[0], indices[1], values.clone(), (int(shape[0]), int(shape[1])))
 
     @property
     def device(self) -> torch.device:
@@ -103,7 +120,9 @@ class CsrGraph:
         values = self.values.to(torch.device(device))
         if values is self.values:
             return self
-        moved = CsrGraph(self.offsets.to(device), self.columns.to(device), values, self.shape)
+        if values.is_meta:
+            return CsrGraph(self.offsets.to(device), self.columns.to(device), values, self.shape)
+        moved = CsrGraph.holding(self.offsets.to(device), self.columns.to(device), values, self.shape)
         if "transposed" in vars(self):
             moved.transposed = self.transposed.to(device)
         return moved

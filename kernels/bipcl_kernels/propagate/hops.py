@@ -30,10 +30,14 @@ def plan_hop(graph: CsrGraph, rows: Tensor | None, backend: str) -> Hop:
         return Hop(lambda x: multiply(graph, x), lambda y: multiply(graph.transposed, y))
     if backend == "torch" and graph.degrees[rows].sum() < SUBGRAPH_SHARE * graph.nnz:
         return plan_hop(graph.take_rows(rows), None, backend)
-    return Hop(
-        lambda x: multiply(graph, x).index_select(0, rows),
-        lambda y: multiply(graph.transposed, _scatter_rows(y, rows, graph.shape[0])),
-    )
+    pick = plan_picking(rows, graph.shape[0])
+    return Hop(lambda x: pick.forward(multiply(graph, x)), lambda y: multiply(graph.transposed, pick.backward(y)))
+
+
+def plan_picking(rows: Tensor | None, size: int) -> Hop:
+    if rows is None:
+        return Hop(torch.clone, torch.clone)
+    return Hop(lambda x: x.index_select(0, rows), lambda y: _scatter_rows(y, rows, size))
 
 
 def _scatter_rows(y: Tensor, rows: Tensor, size: int) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..checks import INDICES, check_shape, check_temperature, check_tensor, matching_floats
-from ..contrast import Problem, contrast
+from ..contrast import Problem, contrast, contrast_privately
 
 
 def sampled_softmax(
@@ -43,7 +43,7 @@ def sampled_softmax(
     ids = None
     if positive_ids is not None:
         if negative_ids is None and shared:
-            negative_ids = torch.arange(len(negatives), device=queries.device)
+            negative_ids = torch.arange(negatives.shape[0], device=queries.device)
         if negative_ids is None:
             raise ValueError("private negatives need negative_ids to go with positive_ids")
         check_tensor("positive_ids", positive_ids, INDICES, queries.device)
@@ -54,11 +54,7 @@ def sampled_softmax(
     elif negative_ids is not None:
         raise ValueError("negative_ids were given without positive_ids")
 
+    problem = Problem(ids, None, temperature, False, count)
     if shared:
-        problem = Problem(temperature, first_negative=count, ids=None if ids is None else ids[None])
-        return contrast(queries[None], torch.cat([positives, negatives])[None], problem, reduction, backend)[0]
-    # With private negatives every query is a group of its own.
-    problem = Problem(temperature, first_negative=1, ids=ids)
-    keys = torch.cat([positives[:, None], negatives], dim=1)
-    losses = contrast(queries[:, None], keys, problem, reduction, backend).view(count)
-    return losses if reduction == "none" else losses.sum() / (max(count, 1) if reduction == "mean" else 1)
+        return contrast(queries, torch.cat([positives, negatives]), problem, reduction, backend)
+    return contrast_privately(queries, torch.cat([positives[:, None], negatives], dim=1), problem, reduction, backend)

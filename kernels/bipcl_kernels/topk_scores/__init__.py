@@ -6,8 +6,11 @@ from torch import Tensor
 from ..backends import choose_backend
 from ..checks import INDICES, check_count, check_range, check_shape, check_tensor, matching_floats
 from ..precision import without_autocast
-from . import fallback
+from ..registry import is_traced, register
+from . import fallback, reference
 from .reference import Adjust
+
+EXCLUDED = ("the excluded queries", "the excluded items")
 
 
 def topk_scores(
@@ -29,6 +32,7 @@ def topk_scores(
         exclude: (query indices [E], item indices [E]), the pairs that must not be returned.
         adjust: called as `adjust(scores, which)` with the contiguous scores [V, n] of `queries[which]`, for a few
             queries at a time. It may change them in place before the best are chosen.
+            Under `torch.compile` it gets all queries at once.
         backend: "torch" or None.
     """
     queries, items = matching_floats(queries=queries, items=items)
@@ -36,13 +40,36 @@ def topk_scores(
         shapes = f"{list(queries.shape)} and {list(items.shape)}"
         raise ValueError(f"queries and items must have shapes [N, d] and [V, d], got {shapes}")
     check_count("k", k, 1)
-    choose_backend(backend, queries)
+    if backend is not None:
+        choose_backend(backend, queries)
     if exclude is not None:
         if not isinstance(exclude, tuple) or len(exclude) != 2:
             raise TypeError("exclude must be a tuple (query indices, item indices)")
-        for name, indices, size in zip(("queries", "items"), exclude, (len(queries), len(items)), strict=True):
-            check_tensor(f"the excluded {name}", indices, INDICES, queries.device)
-            check_shape(f"the excluded {name}", indices, (exclude[0].numel(),))
-            check_range(f"the excluded {name}", indices, size)
-    with torch.no_grad(), without_autocast(queries):
-        return fallback.topk_scores(queries, items, min(k, len(items)), exclude, adjust)
+        for name, indices in zip(EXCLUDED, exclude, strict=True):
+            check_tensor(name, indices, INDICES, queries.device)
+            check_shape(name, indices, (exclude[0].numel(),))
+    queries, items = queries.detach(), items.detach()
+    if not is_traced(queries):
+        with torch.no_grad(), without_autocast(queries):
+            return _best(queries, items, k, list(exclude or ()), adjust)
+    if adjust is not None:
+        return reference.topk_scores(queries, items, k, exclude, adjust)
+    return tuple(_operator(queries, items, k, list(exclude or ())))
+
+
+def _best(
+    queries: Tensor, items: Tensor, k: int, exclude: list[Tensor], adjust: Adjust | None = None
+) -> tuple[Tensor, Tensor]:
+    for name, indices, rows in zip(EXCLUDED, exclude, (queries, items), strict=False):
+        check_range(name, indices, len(rows))
+    return fallback.topk_scores(
+        queries, items, min(k, len(items)), (exclude[0], exclude[1]) if exclude else None, adjust
+    )
+
+
+def _allocate(queries: Tensor, items: Tensor, k: int, exclude: list[Tensor]) -> list[Tensor]:
+    shape = (queries.shape[0], torch.sym_min(k, items.shape[0]))
+    return [queries.new_empty(shape), queries.new_empty(shape, dtype=torch.int64)]
+
+
+_operator = register("topk_scores", "Tensor queries, Tensor items, SymInt k, Tensor[] exclude", _best, _allocate)

@@ -14,9 +14,9 @@ def topk_scores(
     scores = queries @ items.T
     if adjust is not None:
         by_item = scores.T.contiguous()
-        adjust(by_item, slice(0, len(queries)))
+        adjust(by_item, slice(0, queries.shape[0]))
         scores = by_item.T
     if exclude is not None:
         scores[exclude] = -math.inf
-    best, indices = scores.topk(min(k, len(items)))
+    best, indices = scores.topk(min(k, items.shape[0]))
     return best, indices.masked_fill(best == -math.inf, -1)
