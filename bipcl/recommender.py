@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import bipcl_kernels as bk
 
+from . import team
 from .data.sequences import Sequences
 from .data.sources import Data, events_of, load_data
 from .devices import choose_device
@@ -97,9 +98,9 @@ class Recommender:
             raise InputError("resume and tensorboard need a folder: pass out.")
         folder = None if out is None else RunFolder(Path(out), resume, overwrite, tensorboard)
         loaded = load_data(data)
-        with folder.claimed() if folder else contextlib.nullcontext():
-            self._fitted = fitting.fit(self.recipe, loaded, folder, progress)
-            if out is not None:
+        with folder.claimed() if folder and team.rank == 0 else contextlib.nullcontext():
+            self._fitted = fitting.fit(self.recipe, loaded, folder, progress and team.rank == 0)
+            if out is not None and team.rank == 0:
                 self.save(out)
         return self
 

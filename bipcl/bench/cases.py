@@ -4,7 +4,7 @@ import importlib.util
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -88,14 +88,20 @@ def sampled_softmax_case(randn: Randn, n: int, m: int, d: int) -> Case:
 def propagate_case(randn: Randn, graph: str, rows: int | None = None) -> Case:
     size = SIZES[graph]
     x = randn(size.items, 64)
-    csr = cooccurrence_graph(generate_split(size).train, size.items, 3 if graph == "beauty" else 5).to(x.device)
+    csr = _generated_graph(graph).to(x.device)
     chosen = None if rows is None else torch.randint(size.items, (rows,), device=x.device)
+    matrix = cache(csr.to_torch)
     contenders: dict[str, Callable[..., Any]] = {
         OURS: partial(bk.propagate, csr, hops=2, rows=chosen),
-        "torch CSR": partial(propagate, csr.to_torch(x.dtype), hops=2, rows=chosen),
+        "torch CSR": lambda x: propagate(matrix(x.dtype), x, 2, chosen),
     }
     entries = csr.nnz + (csr.nnz if chosen is None else int(csr.degrees[chosen].sum()))
     return Case([x], contenders, (2 * entries * 64,) * 2, entries * (4 + x.element_size()) + 2 * x.nbytes)
+
+
+@cache
+def _generated_graph(name: str) -> bk.CsrGraph:
+    return cooccurrence_graph(generate_split(SIZES[name]).train, SIZES[name].items, 3 if name == "beauty" else 5)
 
 
 def perturb_case(randn: Randn, n: int, d: int) -> Case:

@@ -17,14 +17,14 @@ class Size(NamedTuple):
     events: int
 
 
-SIZES = {
+PAPER_SIZES = {
     "beauty": Size(22_363, 12_101, 198_502),
     "yelp": Size(19_242, 14_142, 201_237),
     "retailrocket": Size(33_708, 81_635, 356_840),
     "gowalla": Size(165_506, 174_605, 2_061_264),
     "books": Size(603_668, 367_982, 8_898_041),
-    "books-tenth": Size(60_367, 36_798, 889_804),
 }
+SIZES = PAPER_SIZES | {"books-tenth": Size(60_367, 36_798, 889_804), "tiny": Size(2_000, 1_000, 20_000)}
 
 
 def books_popularity(n_items: int) -> np.ndarray:

@@ -12,7 +12,10 @@ from typing import Any
 
 import torch
 
+from bipcl_kernels.precision import has_fast_bfloat16
 from bipcl_kernels.products import product
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
 
 Work = Callable[[], Any]
 
@@ -41,6 +44,13 @@ def race(contenders: Mapping[str, Work], device: torch.device, seconds: float, r
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 
+def busy_ms(work: Work, device: torch.device, calls: int = 3) -> float:
+    """How long a call keeps the GPU busy. Python's share is left out, as it is in a CUDA graph."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        seconds_of(work, device, calls)
+    return sum(event.device_time_total for event in profile.key_averages()) / calls / 1000
+
+
 def extra_bytes(work: Callable[[], list[torch.Tensor]], device: torch.device) -> int:
     """The most tensor memory that a call holds at once, less what it returns."""
     if device.type == "cuda":
@@ -48,7 +58,6 @@ def extra_bytes(work: Callable[[], list[torch.Tensor]], device: torch.device) ->
         before, results = torch.cuda.memory_allocated(device), work()
         peak = torch.cuda.max_memory_allocated(device) - before
     else:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             results = work()
         assert profile.kineto_results is not None
@@ -76,6 +85,10 @@ def peak_bandwidth(device: torch.device) -> float:
 def floor_ms(flops: float, traffic: float, device: torch.device, dtype: torch.dtype) -> float:
     """The roofline: no implementation can beat this."""
     return 1000 * max(flops / peak_flops(device, dtype), traffic / peak_bandwidth(device))
+
+
+def usable_dtypes(device: torch.device) -> list[torch.dtype]:
+    return [torch.float32, torch.bfloat16] if has_fast_bfloat16(device) else [torch.float32]
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

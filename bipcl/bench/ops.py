@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .cases import OURS, Case, make_case
-from .measure import extra_bytes, floor_ms, race
+from .measure import busy_ms, extra_bytes, floor_ms, race
 
 
 def make_call(case: Case, contender: str, backward: bool) -> Callable[[], list[Tensor]]:
@@ -47,6 +47,7 @@ def bench_op(
             "dtype": str(dtype).removeprefix("torch."),
             "backward": passes == 2,
             "ms": race(calls, device, seconds),
+            "busy_ms": {name: busy_ms(call, device) for name, call in calls.items() if device.type == "cuda"},
             "extra_mib": {name: extra_bytes(call, device) / 2**20 for name, call in calls.items()},
             "floor_ms": floor_ms(sum(case.flops[:passes]), traffic, device, dtype),
             "absent": absent,

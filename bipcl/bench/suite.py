@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 
-from bipcl_kernels.precision import has_fast_bfloat16
-
 from ..data.sources import load_split
 from ..errors import unknown_name
 from .cases import CASES
-from .logs import SIZES, generate_split
-from .measure import describe_machine, peak_bandwidth, peak_flops
+from .logs import PAPER_SIZES, SIZES, generate_split
+from .measure import describe_machine, peak_bandwidth, peak_flops, usable_dtypes
 from .ops import bench_op
 from .steps import PLAIN_MODELS, bench_step
 from .tables import op_cells, step_cells
@@ -32,7 +30,7 @@ def run(
         raise unknown_name("benchmark", name, known)
     if model not in PLAIN_MODELS:
         raise unknown_name("model", model, PLAIN_MODELS)
-    dtypes = [torch.float32, torch.bfloat16] if has_fast_bfloat16(device) else [torch.float32]
+    dtypes = usable_dtypes(device)
     results: dict[str, Any] = describe_machine(device) | {
         "peak_gflops": {str(dtype).removeprefix("torch."): peak_flops(device, dtype) / 1e9 for dtype in dtypes},
         "peak_gb_per_second": peak_bandwidth(device) / 1e9,
@@ -58,7 +56,7 @@ def _ops(op: str, device: torch.device, dtypes: list[torch.dtype], full: bool) -
 
 def _steps(model: str, data: Sequence[str], device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in data or (SIZES if full else ["beauty"]):
+        for name in data or (PAPER_SIZES if full else ["beauty"]):
             yield pool.submit(_step_on, model, name, device).result()
 
 

@@ -5,11 +5,11 @@ from typing import Any
 from .cases import OURS
 
 
-def best_rival(row: dict[str, Any]) -> tuple[str, float] | None:
+def best_rival(row: dict[str, Any], clock: str = "ms") -> tuple[str, float] | None:
     """The fastest rival, and how many times longer it takes than bipcl."""
-    rivals = {name: ms for name, ms in row["ms"].items() if name != OURS}
+    rivals = {name: ms for name, ms in row[clock].items() if name != OURS}
     name = min(rivals, key=rivals.__getitem__, default=None)
-    return None if name is None else (name, rivals[name] / row["ms"][OURS])
+    return None if name is None else (name, rivals[name] / row[clock][OURS])
 
 
 def size_of(row: dict[str, Any]) -> str:
@@ -17,7 +17,7 @@ def size_of(row: dict[str, Any]) -> str:
 
 
 def op_cells(row: dict[str, Any]) -> dict[str, str]:
-    ms, memory, rival = row["ms"], row["extra_mib"], best_rival(row)
+    ms, memory, busy = row["ms"], row["extra_mib"], row.get("busy_ms")
     rivals = [f"{name} {_short(value)}" for name, value in ms.items() if name != OURS]
     rivals += [f"{name} absent" for name in row["absent"]]
     return {
@@ -26,8 +26,9 @@ def op_cells(row: dict[str, Any]) -> dict[str, str]:
         "pass": "both" if row["backward"] else "forward",
         "ms": _short(ms[OURS]),
         "rivals' ms": ", ".join(rivals) or "too large",
-        "speed-up": "–" if rival is None else f"{rival[1]:.2f}×",
-        "roofline": f"{row['floor_ms'] / ms[OURS]:.0%}",
+        "speed-up": _speed_up(row, "ms"),
+        **({"busy ms": _short(busy[OURS]), "busy speed-up": _speed_up(row, "busy_ms")} if busy else {}),
+        "roofline": f"{row['floor_ms'] / (busy or ms)[OURS]:.0%}",
         "extra MiB, ours / formula": " / ".join(f"{value:.1f}" for value in list(memory.values())[:2]),
     }
 
@@ -44,6 +45,10 @@ def step_cells(row: dict[str, Any]) -> dict[str, str]:
         "graph": f"{row['prepare_seconds']:.2f} s",
         "process": f"{row['process_gib']:.1f} GiB",
     }
+
+
+def _speed_up(row: dict[str, Any], clock: str) -> str:
+    return f"{rival[1]:.2f}×" if (rival := best_rival(row, clock)) else "–"
 
 
 def _short(value: float) -> str:

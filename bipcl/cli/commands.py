@@ -1,5 +1,7 @@
 """What each command does: a few calls to `Recommender`, and printing."""
 
+import contextlib
+import io
 import json
 import sys
 from argparse import Namespace
@@ -7,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from .. import team
 from ..data.demo import TERMS, demo_titles
 from ..data.interactions import Interactions
 from ..data.sources import Data, events_of, load_data
@@ -15,7 +18,7 @@ from ..errors import InputError
 from ..evaluation.table import format_by_activity, format_table
 from ..recommender import Recommender
 from ..training.run_folder import RunFolder
-from .config import reading_options, training_options
+from .config import is_one_of_several, reading_options, training_options
 from .inspection import describe
 
 DEMO_STEPS = 1500
@@ -24,6 +27,15 @@ DEMO_STEPS = 1500
 
 def train(arguments: Namespace) -> None:
     options, reading = training_options(arguments)
+    with contextlib.ExitStack() as context:
+        if is_one_of_several():
+            options["device"] = context.enter_context(team.joined(options.get("device")))
+        if team.rank:
+            context.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        _train(arguments, options, reading)
+
+
+def _train(arguments: Namespace, options: dict[str, Any], reading: dict[str, Any]) -> None:
     if arguments.data == "demo":
         print(TERMS)
         options.setdefault("max_steps", DEMO_STEPS)
@@ -95,6 +107,13 @@ def bench(arguments: Namespace) -> None:
     suite.run(
         arguments.names, arguments.model, arguments.data, choose_device(arguments.device), arguments.full, arguments.out
     )
+
+
+def doctor(arguments: Namespace) -> None:
+    from ..bench.doctor import examine
+
+    if not examine(choose_device(arguments.device)):
+        raise SystemExit(1)
 
 
 def _load(arguments: Namespace) -> Recommender:

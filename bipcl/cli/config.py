@@ -1,5 +1,6 @@
 """Settings and reading options, from a TOML file and the command line."""
 
+import os
 import tomllib
 from argparse import Namespace
 from typing import Any
@@ -24,6 +25,11 @@ def training_options(arguments: Namespace) -> tuple[dict[str, Any], dict[str, An
 def reading_options(arguments: Namespace) -> dict[str, Any]:
     options = {name: value for name, value in vars(arguments).items() if name.startswith(READING_PREFIX)}
     return {name.removeprefix(READING_PREFIX): value for name, value in _given(options).items()}
+
+
+def is_one_of_several() -> bool:
+    """Whether torchrun has started this process among others."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1"
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,20 @@ READING_PREFIX = "read_"
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="bipcl", description="Sequential recommendation on fused kernels.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (_inspect, _train, _evaluate, _recommend, _similar, _explain, _update, _export, _sweep, _plot, _bench):
+    for add in (
+        _inspect,
+        _train,
+        _evaluate,
+        _recommend,
+        _similar,
+        _explain,
+        _update,
+        _export,
+        _sweep,
+        _plot,
+        _bench,
+        _doctor,
+    ):
         add(commands.add_parser(add.__name__[1:], help=add.__doc__, description=add.__doc__))
     return parser
 
@@ -135,6 +148,11 @@ def _bench(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--model", default="bipcl", help="for `step`: bipcl (default) or dsie")
     parser.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
+    _add_device(parser)
+
+
+def _doctor(parser: ArgumentParser) -> None:
+    """Say which backend each op takes here and why, and check it against its formula."""
     _add_device(parser)
 
 

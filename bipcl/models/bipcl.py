@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import bipcl_kernels as bk
 
+from .. import team
 from ..data.graph import cooccurrence_graph
 from ..data.sequences import Sequences
 from ..errors import InputError
@@ -125,7 +126,7 @@ class Bipcl(Model):
     def loss(self, batch: Batch, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
         """`noise`, [2, items, d], stands in for the views' random draw."""
         s, size = self.settings, len(batch.targets)
-        viewed = min(s.contrast_batch, size) if s.contrast_weight else 0
+        viewed = min(math.ceil(s.contrast_batch / team.size), size) if s.contrast_weight else 0
         histories, targets = batch.histories, batch.targets
 
         items = torch.cat([targets[:, None], histories.items * histories.present], dim=1)
@@ -149,15 +150,18 @@ class Bipcl(Model):
         users, positives, negatives = map(self._for_scoring, (clean_users, clean_targets, negatives))
         ids: dict[str, Any] = {"positive_ids": targets, "negative_ids": batch.negatives}
         loss = bk.sampled_softmax(users, positives, negatives, s.temperature, **ids, reduction="sum")  # (12, 13)
+        loss = loss * team.size
         if not viewed:
             return loss
         user_intents, target_intents = (z[size : size + 2 * viewed].chunk(2) for z in (user_z, item_z))
         first, second = map(torch.stack, zip(user_views, user_intents, target_views, target_intents, strict=True))
         # On the item side, a target that occurs twice counts once.
-        is_first = first_places(targets[:viewed], self.n_items) == torch.arange(viewed, device=targets.device)
+        firsts = first_places(team.joined_rows(targets[:viewed]), self.n_items)
+        is_first = team.own_rows(firsts == torch.arange(len(firsts), device=targets.device))
         valid = F.pad(is_first.expand(2, -1), (0, 0, 2, 0), value=True)
         levels = LEVELS["final" if s.fusion == "none" else s.contrast_levels]
-        contrast = bk.info_nce(first[levels], second[levels], s.contrast_temperature, valid=valid[levels])  # (15, 16)
+        options: dict[str, Any] = {"valid": valid[levels], "gather": team.size > 1}
+        contrast = bk.info_nce(first[levels], second[levels], s.contrast_temperature, **options)  # (15, 16)
         return loss + s.contrast_weight * contrast.sum()  # (17)
 
     def _views_of_rows(self, table: Tensor, embeddings: Tensor, rows: Tensor, noise: Tensor | None) -> list[Tensor]:

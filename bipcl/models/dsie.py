@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import bipcl_kernels as bk
 
+from .. import team
 from ..settings import Settings, bounded
 from .base import Batch, Histories, Model
 from .layers import Dropout, LayerNorm, Linear
@@ -109,7 +110,8 @@ class Dsie(Model):
         loss = bk.sampled_softmax(users.to(dtype), positives, others, s.temperature, **ids)
         if contrasts and reading.preferences is not None:
             g, g_shuffled = reading.preferences.unbind(1)
-            loss = loss + s.contrast_weight * F.softplus((g * (g.roll(1, 0) - g_shuffled)).sum(1)).mean()  # (3)
+            g_other = team.own_rows(team.joined_rows(g).roll(1, 0))
+            loss = loss + s.contrast_weight * F.softplus((g * (g_other - g_shuffled)).sum(1)).mean()  # (3)
         return loss + s.covariance_weight * self._covariance()  # (9)
 
     @torch.no_grad()

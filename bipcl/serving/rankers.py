@@ -11,6 +11,7 @@ from torch import Tensor
 
 import bipcl_kernels as bk
 
+from .. import team
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
 from .bonus import Bonus
@@ -25,6 +26,14 @@ ENCODED_PLACES = 1 << 14
 class Ranker(ABC):
     @abstractmethod
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking: ...
+
+    def rank_together(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        """Each process of the team ranks its share, and all get every list."""
+        if team.size == 1 or len(histories) < team.size:
+            return team.from_first(lambda: self.rank(histories, k, filter_seen))
+        share = histories.take(np.array_split(np.arange(len(histories)), team.size)[team.rank])
+        scores, items = zip(*team.from_all(self.rank(share, k, filter_seen)), strict=True)
+        return np.concatenate(scores), np.concatenate(items)
 
 
 class PopularRanker(Ranker):

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from .. import team
 from ..data.interactions import Interactions, positions_in
 from ..data.newer import first_new_events, whole_log
 from ..data.sequences import Sequences
@@ -31,6 +32,8 @@ from .trainer import Trainer
 VALIDATION_USERS = 5000
 """Early stopping looks at no more users than this. Reported figures use all."""
 
+RANK_SEED_STEP = 1_000_003
+
 OF_MODEL_BEFORE_REFIT = (
     "These figures belong to the model before it learnt the held-out events. The saved model has learnt those too."
 )
@@ -52,11 +55,11 @@ class Recipe:
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
         """The caller's random numbers go on afterwards as if nothing had been drawn."""
-        gpus = range(torch.cuda.device_count())
+        gpus, seed = range(torch.cuda.device_count()), (self.seed + team.rank * RANK_SEED_STEP) % 2**63
         with torch.random.fork_rng(gpus if self.device.type == "cuda" else []), torch.enable_grad():
-            torch.default_generator.manual_seed(self.seed)
+            torch.default_generator.manual_seed(seed)
             if self.device.type == "cuda":
-                torch.cuda.manual_seed_all(self.seed)
+                torch.cuda.manual_seed_all(seed)
             yield
 
     def new_model(self, settings: Settings, events: Interactions) -> Model:
@@ -90,7 +93,12 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
         trainer = Trainer(recipe.new_model(settings, split.events), split.train, show_progress)
         bonus = _bonus_for(trainer.average, split.train)
         if folder:
-            identity = {"model": recipe.model_name, "seed": recipe.seed, "device": recipe.device.type}
+            identity = {
+                "model": recipe.model_name,
+                "seed": recipe.seed,
+                "device": recipe.device.type,
+                "processes": team.size,
+            }
             identity |= {"data": description["fingerprint"], "held_out": split.fingerprint()}
             folder.start(trainer, identity | vars(settings))
         ranker = blended(trainer.run(validate, folder.after_validation if folder else lambda _: None))

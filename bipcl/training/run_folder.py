@@ -1,4 +1,7 @@
-"""The folder of a run: who may write to it, its checkpoint, and its TensorBoard log."""
+"""The folder of a run: who may write to it, its checkpoint, and its TensorBoard log.
+
+In a team, only the first process touches the folder.
+"""
 
 import contextlib
 import shutil
@@ -8,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from .. import team
 from ..errors import InputError, import_extra
 from ..serving.storage import DESCRIPTION, FORMAT_VERSION, damaged, load_description, load_model, save_model
 from ..settings import Settings
@@ -50,7 +54,7 @@ class RunFolder:
 
     def inherited_settings(self, settings_type: type[Settings]) -> dict[str, Any]:
         """Presets change between formats, so a run begun under an earlier one goes on with the settings it had."""
-        saved = load_description(self.checkpoint) if self._is_resuming() else {}
+        saved = team.from_first(lambda: load_description(self.checkpoint) if self._is_resuming() else {})
         if (begun_in := saved.get("begun_in_format", saved.get("format_version"))) in (None, FORMAT_VERSION):
             return {}
         self.begun_in, began, defaults = begun_in, saved.get("identity", {}), vars(settings_type())
@@ -62,12 +66,14 @@ class RunFolder:
     def start(self, trainer: Trainer, identity: dict[str, Any]) -> None:
         """Restores the checkpoint, or writes a first one. `identity` is all that tells one run from another."""
         self.identity = {name: value for name, value in identity.items() if name not in EXTENDABLE}
-        if not self._is_resuming():
+        checkpoint = team.from_first(lambda: load_model(self.checkpoint) if self._is_resuming() else None)
+        if checkpoint is None:
             self._save(trainer)
             return
-        saved, tensors = load_model(self.checkpoint)
+        saved, tensors = checkpoint
         try:
-            changed = [name for name, value in saved["identity"].items() if self.identity.get(name) != value]
+            began = {"processes": 1} | saved["identity"]
+            changed = [name for name, value in began.items() if self.identity.get(name) != value]
             if not changed:
                 trainer.restore(saved["progress"], tensors)
         except (KeyError, TypeError, RuntimeError) as error:
@@ -76,8 +82,7 @@ class RunFolder:
             self._save(trainer)
         elif changed:
             before = ", ".join(
-                "other data" if name in ("data", "held_out") else f"{name}={saved['identity'][name]}"
-                for name in changed
+                "other data" if name in ("data", "held_out") else f"{name}={began[name]}" for name in changed
             )
             raise InputError(f"The run in {self.path} cannot be resumed this way: it was started with {before}.")
 
@@ -98,4 +103,5 @@ class RunFolder:
     def _save(self, trainer: Trainer) -> None:
         progress, tensors = trainer.state()
         description = {"begun_in_format": self.begun_in, "identity": self.identity, "progress": progress}
-        save_model(self.checkpoint, description, tensors)
+        if team.rank == 0:
+            save_model(self.checkpoint, description, tensors)

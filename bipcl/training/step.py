@@ -3,15 +3,28 @@
 import warnings
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from bipcl_kernels.precision import has_fast_bfloat16
 
+from .. import team
 from ..data.sequences import Sequences
-from ..models.base import Model
+from ..models.base import Batch, Model
 from .batches import BatchSampler
 
 WARM_UP_STEPS = 3
+
+
+class Objective(nn.Module):
+    """The loss as `forward`, where DistributedDataParallel looks for it."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        return self.model.loss(batch, dtype)
 
 
 class Step:
@@ -20,6 +33,9 @@ class Step:
     def __init__(self, model: Model, train: Sequences) -> None:
         settings, device = model.settings, model.item_vectors.device
         self.model = model
+        self.objective: nn.Module = Objective(model)
+        if team.size > 1:  # A static graph may leave weights unused, as some ablations do.
+            self.objective = DistributedDataParallel(self.objective, broadcast_buffers=False, static_graph=True)
         _keep_freed_memory()
         self.sampler = BatchSampler(train, model.n_items, settings, device)
         self.dtype = activation_dtype(settings.precision, device)
@@ -33,7 +49,7 @@ class Step:
 
     def __call__(self) -> Tensor:
         self.optimizer.zero_grad()
-        loss = self.model.loss(self.sampler(), self.dtype)
+        loss = self.objective(self.sampler(), self.dtype)
         loss.backward()
         self.optimizer.step()
         return loss.detach()
@@ -81,7 +97,8 @@ class GraphedStep(Step):
 
 
 def make_step(model: Model, train: Sequences) -> Step:
-    return (GraphedStep if model.item_vectors.is_cuda and model.settings.cuda_graph else Step)(model, train)
+    graphed = model.item_vectors.is_cuda and model.settings.cuda_graph and team.size == 1
+    return (GraphedStep if graphed else Step)(model, train)
 
 
 def activation_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from .. import team
 from ..data.sequences import Sequences
 from ..errors import InputError
 from ..models.base import Model
@@ -90,7 +91,9 @@ class Trainer:
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Everything that the next steps depend on."""
-        tensors = {"generator": self._generator().get_state()}
+        tensors = {
+            _generator_name(rank): state for rank, state in enumerate(team.from_all(self._generator().get_state()))
+        }
         for name in ("weights", "averages", "best"):
             tensors |= {f"{name}.{number}": tensor for number, tensor in enumerate(getattr(self, name))}
         for number, moments in self.step.optimizer.state_dict()["state"].items():
@@ -106,7 +109,7 @@ class Trainer:
         moments = {number: without_prefix(f"optimizer.{number}", tensors) for number in range(len(self.weights))}
         state = {number: {name: x.clone() for name, x in saved.items()} for number, saved in moments.items() if saved}
         self.step.optimizer.load_state_dict(self.step.optimizer.state_dict() | {"state": state})
-        self._generator().set_state(tensors["generator"])
+        self._generator().set_state(tensors[_generator_name(team.rank)])
 
     def _generator(self) -> torch.Generator:
         device = self.weights[0].device
@@ -132,7 +135,7 @@ class Trainer:
                 progress.steps += 1
                 decay = min(self.settings.averaging, progress.steps / (progress.steps + 9))
                 torch._foreach_lerp_(self.averages, self.weights, 1 - decay)
-            total += torch.stack(losses).sum().item()
+            total += team.mean(torch.stack(losses).sum()).item()
             if not math.isfinite(total):
                 break
             self.step_seconds.append((time.perf_counter() - started) / len(losses))
@@ -152,6 +155,10 @@ class Trainer:
             self.best = [average.clone() for average in self.averages]
         if recall > progress.gain_recall * (1 + self.settings.least_gain):
             progress.gain_recall, progress.gain_step = recall, progress.steps
+
+
+def _generator_name(rank: int) -> str:
+    return f"generator.{rank}" if rank else "generator"
 
 
 def _twin_of(model: Model) -> Model:

@@ -27,6 +27,15 @@ def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> 
     return requested
 
 
+def explain_choice(x: Tensor, candidates: dict[str, Obstacle]) -> str:
+    """What `backend=None` takes for `x`, and why."""
+    chosen, names = choose_backend(None, x, **candidates), [*candidates, "torch"]
+    if candidates and not on_gpu(x):
+        return f"torch (the others need a GPU, and the tensors are on {x.device})"
+    passed_over = [f"not {name}: {candidates[name](x)}" for name in names[: names.index(chosen)]]
+    return f"{chosen} ({'; '.join(passed_over) or ('the first choice' if candidates else 'the only one')})"
+
+
 def on_gpu(x: Tensor) -> bool:
     return x.is_cuda
 

@@ -115,3 +115,15 @@ def test_layer_moves_its_graph_and_keeps_its_precision(device):
     layer = copy.deepcopy(bk.GraphPropagation(bk.CsrGraph.from_torch(make_matrix(9, 9)))).half()
     assert layer.graph.values.dtype == torch.float32
     assert layer.to(device).graph.columns.device.type == device
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_pytorch_geometrics_lightgcn_convolution(target):
+    geometric = pytest.importorskip("torch_geometric")
+    edges, convolution = torch.randint(40, (2, 200)), geometric.nn.LGConv()
+    (sources, targets), weights = geometric.nn.conv.gcn_conv.gcn_norm(edges, num_nodes=40, add_self_loops=False)
+    matrix = scipy.sparse.coo_array((weights, (targets, sources)), shape=(40, 40))
+    layer = bk.GraphPropagation(bk.CsrGraph.from_scipy(matrix), hops=2, backend=target.backend).to(target.device)
+    assert_matches(
+        layer, lambda x: convolution(convolution(x, edges), edges), [torch.randn(40, 8)], device=target.device
+    )

@@ -13,6 +13,7 @@ from bipcl.bench.ops import bench_op
 from bipcl.bench.tables import op_cells, step_cells
 from bipcl.cli import main
 from bipcl.data.graph import cooccurrence_graph
+from bipcl_kernels.perturb import fallback as perturb_fallback
 
 CPU = torch.device("cpu")
 
@@ -51,3 +52,12 @@ def test_command_writes_results_with_the_machine(tmp_path):
     assert main(["bench", "perturb", "--device", "cpu", "--out", str(tmp_path / "out.json")]) == 0
     results = json.loads((tmp_path / "out.json").read_text())
     assert "torch" in results["versions"] and {row["op"] for row in results["rows"]} == {"perturb"}
+
+
+def test_doctor_passes_here_and_finds_a_wrong_op(monkeypatch, capsys):
+    assert main(["doctor"]) == 0
+    monkeypatch.setattr(perturb_fallback, "forward", lambda x, epsilon, noise: x + epsilon * noise.to(x.dtype))
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor", "--device", "cpu"])
+    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
+    assert wrong and all(line.startswith("perturb") and "the others need a GPU" in line for line in wrong)

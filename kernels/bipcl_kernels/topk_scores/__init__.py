@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from ..backends import choose_backend
+from ..backends import Obstacle, choose_backend
 from ..checks import INDICES, check_count, check_range, check_shape, check_tensor, matching_floats
 from ..precision import without_autocast
 from ..registry import is_traced, register
 from . import fallback, reference
 from .reference import Adjust
 
+BACKENDS: dict[str, Obstacle] = {}
 EXCLUDED = ("the excluded queries", "the excluded items")
 
 
@@ -41,7 +42,7 @@ def topk_scores(
         raise ValueError(f"queries and items must have shapes [N, d] and [V, d], got {shapes}")
     check_count("k", k, 1)
     if backend is not None:
-        choose_backend(backend, queries)
+        choose_backend(backend, queries, **BACKENDS)
     if exclude is not None:
         if not isinstance(exclude, tuple) or len(exclude) != 2:
             raise TypeError("exclude must be a tuple (query indices, item indices)")
