@@ -68,19 +68,17 @@ PAPER_SETTINGS: dict[int, dict[str, Any]] = {
 DEFAULT_SETTINGS = {
     "links": 128,
     "cosine": True,
-    "temperature": 0.07,
-    "horizon": 3,
-    "window": 3,
+    "temperature": 0.1,
+    "horizon": 5,
     "negatives": 4,
     "intents": 64,
     "feed_forward": 64,
-    "dropout": 0.15,
+    "dropout": 0.3,
     "contrast_weight": 10.0,
     "contrast_batch": 32,
-    "learning_rate": 0.005,
-    "weight_decay": 0.05,
-    "patience": 5,
-    "least_gain": 0.01,
+    "weight_decay": 0.1,
+    "patience": 8,
+    "least_gain": 0.005,
 }
 
 LEVELS = {"both": slice(None), "final": slice(0, None, 2), "intent": slice(1, None, 2)}
@@ -116,7 +114,7 @@ class Bipcl(Model):
     @classmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         nearest = min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))
-        return super().preset(name, n_items) | (PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
+        return super().preset(name, n_items) | ({"norm": "post"} | PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)

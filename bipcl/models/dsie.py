@@ -33,8 +33,8 @@ class DsieSettings(Settings):
     dropout: float = bounded(0.0, 0, 1)
     cosine: bool = False
     temperature: float = bounded(1.0, 1e-3)
-    covariance_weight: float = bounded(0.1)
-    contrast_weight: float = bounded(0.4)
+    covariance_weight: float = bounded(0.4)
+    contrast_weight: float = bounded(0.1)
 
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +91,10 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
         return max(recall(ranker, valid, choice) for choice in judged_choices)
 
     with recipe.seeded():
+        started = time.perf_counter()
         trainer = Trainer(recipe.new_model(settings, split.events), split.train, show_progress)
         bonus = _bonus_for(trainer.average, split.train)
+        prepare_seconds = time.perf_counter() - started
         if folder:
             identity = {
                 "model": recipe.model_name,
@@ -103,6 +106,7 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
             folder.start(trainer, identity | vars(settings))
         ranker = blended(trainer.run(validate, folder.after_validation if folder else lambda _: None))
     run = _describe_run(recipe, trainer) | {"data": description, "split": split.kind, "figures_of": OF_SAVED_MODEL}
+    run["prepare_seconds"] = prepare_seconds
     del trainer
 
     if bonus:
