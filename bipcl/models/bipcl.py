@@ -31,6 +31,7 @@ class BipclSettings(Settings):
     window: int = bounded(5, 1)
     hops: int = bounded(2)
     intents: int = bounded(256, 1)
+    prototype_scale: float = bounded(0.1)
     blocks: int = bounded(1)
     heads: int = bounded(4, 1)
     feed_forward: int = bounded(256, 1)
@@ -107,6 +108,8 @@ class Bipcl(Model):
         s = settings
         self.embeddings = nn.Parameter(torch.empty(n_items, s.dim).normal_(std=0.1))
         self.item_intents, self.user_intents = (bk.IntentFusion(s.dim, s.intents), bk.IntentFusion(s.dim, s.intents))
+        for intents in (self.item_intents, self.user_intents):
+            intents.prototypes.data.mul_(s.prototype_scale / 0.1)
         self.encoder = Encoder(s.dim, s.max_history, s.blocks, s.heads, s.feed_forward, s.dropout, s.norm == "post")
         self.register_buffer("structure", torch.zeros(n_items, s.dim))
         self.register_buffer("item_vectors", torch.zeros(n_items, s.dim))
@@ -114,7 +117,7 @@ class Bipcl(Model):
     @classmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         nearest = min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))
-        return super().preset(name, n_items) | ({"norm": "post"} | PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
+        return super().preset(name, n_items) | ({"norm": "post", "prototype_scale": 0.5} | PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)

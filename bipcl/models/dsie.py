@@ -41,15 +41,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"batch_size": 128, "learning_rate": 0.001, "patience": 20},
     "default": {
         "links": 128,
-        "horizon": 3,
+        "horizon": 5,
         "negatives": 4,
-        "learning_rate": 0.005,
-        "weight_decay": 0.05,
-        "dropout": 0.3,
+        "learning_rate": 0.003,
+        "weight_decay": 0.1,
+        "dropout": 0.5,
         "cosine": True,
-        "temperature": 0.1,
+        "temperature": 0.14,
         "patience": 5,
-        "least_gain": 0.01,
+        "least_gain": 0.005,
     },
 }
 

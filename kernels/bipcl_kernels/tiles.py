@@ -50,15 +50,18 @@ TILINGS = {
     (2, 64): Tiling(64, 64, 4, 3),
     (2, 128): Tiling(64, 64, 4, 2),
     (2, 256): Tiling(64, 32, 4, 2),
-    (4, 64): Tiling(64, 32, 4, 2),
-    (4, 128): Tiling(64, 16, 4, 2),
+    (4, 64): Tiling(64, 64, 4, 2),
+    (4, 128): Tiling(64, 32, 4, 1),
     (4, 256): Tiling(16, 16, 4, 1),
 }
 """By element size and row width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
 
 
-def choose_tiling(x: Tensor) -> Tiling:
-    return TILINGS[x.element_size(), max(64, padded_width(x.shape[-1]))]
+LONG_STREAM_TILINGS = TILINGS | {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128, 4, 2)}
+
+
+def choose_tiling(x: Tensor, long_stream: bool) -> Tiling:
+    return (LONG_STREAM_TILINGS if long_stream else TILINGS)[x.element_size(), max(64, padded_width(x.shape[-1]))]
 
 
 def product_precision(x: Tensor) -> str:
@@ -68,9 +71,9 @@ def product_precision(x: Tensor) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip else "bf16x6"
 
 
-def matmul_options(x: Tensor) -> dict[str, Any]:
+def matmul_options(x: Tensor, long_stream: bool = False) -> dict[str, Any]:
     """The compile-time arguments of a kernel that multiplies tiles of `x`."""
-    tiling = choose_tiling(x)
+    tiling = choose_tiling(x, long_stream)
     return {
         "DIM": x.shape[-1],
         "WIDTH": padded_width(x.shape[-1]),

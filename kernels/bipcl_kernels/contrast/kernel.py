@@ -305,7 +305,7 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 def forward(queries: Tensor, keys: Tensor, problem: Problem, training: bool) -> tuple[Tensor, ...]:
     """Returns the losses and, if `training`, what `backward` takes."""
     (n_groups, n_queries, dim), n_keys = queries.shape, keys.shape[1]
-    options = matmul_options(queries)
+    options = matmul_options(queries, long_stream=True)
     rowwise = {"DIM": dim, "WIDTH": options["WIDTH"], "OWNED": 16}
     scale = 1 / problem.temperature
 
@@ -334,7 +334,7 @@ def backward(
     grad_losses: Tensor, problem: Problem, queries: Tensor, keys: Tensor, *kept: Tensor
 ) -> tuple[Tensor, Tensor]:
     (n_groups, n_queries, _), n_keys = queries.shape, keys.shape[1]
-    options = matmul_options(queries) | {"EQUAL_WEIGHTS": grad_losses.stride(1) == 0}
+    options = matmul_options(queries, long_stream=True) | {"EQUAL_WEIGHTS": grad_losses.stride(1) == 0}
     gradients = (torch.empty_like(queries), torch.empty_like(keys))
     rows = kept[3:] or (queries, keys, None, None)
     tensors = (*rows, *kept[:3], problem.ids, problem.valid, grad_losses, *gradients)

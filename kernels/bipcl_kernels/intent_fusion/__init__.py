@@ -37,6 +37,8 @@ def intent_fusion(
         return reference.intent_fusion(x, prototypes, gate_weight)
     if not is_traced(x) and _implementation(x, backend) is fallback and fallback.is_small(x, prototypes.shape[1]):
         return reference.intent_fusion(x, prototypes, gate_weight)
+    if prototypes.shape[1] == 1:  # Triton 3.6 makes K = 1 a constant, and then miscompiles the gate. Twice is the same.
+        prototypes = prototypes.expand(dim, 2)
     rows = x if x.ndim == 2 else x.reshape(-1, dim)
     h, z = _op(rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), backend)
     return (h, z) if x.ndim == 2 else (h.view(x.shape), z.view(x.shape))
