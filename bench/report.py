@@ -25,14 +25,18 @@ def table(rows: list[dict[str, str]]) -> str:
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
     """Speed-ups of the training passes, and of the ops that have only a forward pass."""
     trained = {row["op"] for row in rows if row["backward"]}
-    shown = [(row, best_rival(row)) for row in rows if row["backward"] or row["op"] not in trained]
+    shown = [
+        (row, best_rival(row, "busy_ms" if row.get("busy_ms") else "ms"))
+        for row in rows
+        if row["backward"] or row["op"] not in trained
+    ]
     figure = Figure(figsize=(8, 6), layout="constrained")
     axes = figure.subplots()
     for dtype, marker in (("float32", "o"), ("bfloat16", "D")):
         points = {f"{row['op']} {size_of(row)}": rival[1] for row, rival in shown if rival and row["dtype"] == dtype}
         axes.plot(list(points.values()), list(points), marker, label=dtype)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="times faster than the best rival")
+    axes.set(xscale="log", xlabel="times faster than the best rival" + ", by busy time" * bool(rows[0].get("busy_ms")))
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
@@ -57,6 +61,15 @@ def serving(results: dict[str, Any]) -> list[dict[str, str]]:
     return [{"task": task, "cost": cost} for task, cost in rows.items()]
 
 
+def swap_cells(swap: dict[str, Any]) -> dict[str, str]:
+    ms, cells = swap["ms"], {"example": swap["example"], "rows": f"{swap['rows']:,}"}
+    return (
+        cells
+        | {f"{name} ms": f"{time:.4g}" for name, time in ms.items()}
+        | {"speed-up": f"{ms['original'] / ms['swapped']:.2f}×"}
+    )
+
+
 def section(device: str) -> list[str]:
     runs = [json.loads(path.read_text()) for path in sorted((ROOT / "bench/results").glob(f"{device}-*.json"))]
     if not runs:
@@ -70,6 +83,8 @@ def section(device: str) -> list[str]:
     for run in runs:
         if "reading" in run:
             parts += ["### Reading and serving", table(serving(run))]
+        if "swaps" in run:
+            parts += ["### The examples, forward and backward in fp32", table(list(map(swap_cells, run["swaps"])))]
     if ops := [row for op in CASES for row in rows if row.get("op") == op]:
         plot(ops, ROOT / f"docs/{device}-ops.png")
         parts += ["### Ops", f"![Speed-up of each op over its best rival]({device}-ops.png)"]

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from bipcl.models.bipcl import Bipcl, BipclSettings
+from bipcl.models import MODELS
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = [
@@ -18,13 +19,17 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
+    with mock.patch.dict(MODELS):
+        exec(code, {"__name__": "__main__"})
 
 
+@pytest.mark.parametrize("name", ["bipcl", "dsie"])
 @pytest.mark.parametrize(("column", "preset"), [(1, "default"), (2, "paper")])
-def test_table_of_settings(column, preset):
-    rows = re.findall(r"^\| `(\w+)` \| (\S+?) \| (\S+?)\*? \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    settings = vars(BipclSettings.of(Bipcl.preset(preset, 14_142)))
+def test_table_of_settings(name, column, preset):
+    sections = (ROOT / "docs/settings.md").read_text().split("\n## ")
+    shared, own = (next(text for text in sections if text.lower().startswith(title)) for title in ("every", name))
+    rows = re.findall(r"^\| `(\w+)` \| (\S+?) \| (\S+?)\*? \|", shared + own, re.MULTILINE)
+    settings = vars(MODELS[name].settings_type.of(MODELS[name].preset(preset, 14_142)))
     assert {row[0]: row[column] for row in rows} == {
         name: str(value).lower().removesuffix(".0") for name, value in settings.items()
     }

@@ -1,4 +1,4 @@
-"""RecTools' SASRec, eSASRec, HSTU and EASE, for bench/peers/run.py."""
+"""RecTools' SASRec, HSTU, EASE and most popular, for bench/peers/run.py."""
 
 from functools import partial
 from typing import Any
@@ -9,7 +9,6 @@ from exchange import LISTED, Task
 from pytorch_lightning import Trainer, seed_everything
 from rectools import models
 from rectools.dataset import Dataset
-from rectools.models.nn.transformers.ligr import LiGRLayers
 
 
 def quiet_trainer(**_: object) -> Trainer:
@@ -19,9 +18,9 @@ def quiet_trainer(**_: object) -> Trainer:
 SEQUENTIAL = {"n_factors": 64, "session_max_len": 20, "get_trainer_func": quiet_trainer}
 MODELS = {
     "SASRec": partial(models.SASRecModel, **SEQUENTIAL),
-    "eSASRec": partial(models.SASRecModel, **SEQUENTIAL, transformer_layers_type=LiGRLayers),
     "HSTU": partial(models.HSTUModel, **SEQUENTIAL, relative_time_attention=False),
     "EASE": models.EASEModel,
+    "popular": partial(models.PopularModel, popularity="n_interactions"),
 }
 
 
@@ -45,7 +44,7 @@ def main() -> None:
         return lists
 
     task.start_clock()
-    if task.model == "EASE":
+    if task.model in ("EASE", "popular"):
         model.fit(train)
         task.submit(rank)
         return

@@ -1,6 +1,6 @@
 """Trains another library's model on one thread, on our split, and judges its lists by our metrics.
 
-    python bench/peers/run.py PYTHON LIBRARY MODEL DATA [SETTINGS] >> bench/results/peers.jsonl
+    python bench/peers/run.py PYTHON LIBRARY MODEL DATA [SETTINGS] >> bench/results/accuracy/peers.jsonl
 
 PYTHON belongs to the library's own environment. SETTINGS are the model's, as JSON.
 """
@@ -47,7 +47,8 @@ def judge(lists: Integers, split: Split) -> dict[str, Any]:
     lists = np.pad(lists, ((0, len(split.valid) + len(split.test) - len(lists)), (0, 0)), constant_values=-1)
     parts = {"valid": (split.valid, lists[: len(split.valid)]), "test": (split.test, lists[len(split.valid) :])}
     n_items = len(split.events.item_ids)
-    return {name: evaluate(Listed(ranked), part, n_items, False) for name, (part, ranked) in parts.items()}
+    figures = {name: evaluate(Listed(ranked), part, n_items, False) for name, (part, ranked) in parts.items()}
+    return {name: {key: x for key, x in of.items() if key != "by_activity"} for name, of in figures.items()}
 
 
 def train(command: list[str], folder: Path, split: Split, limit: float) -> dict[str, Any]:

@@ -117,7 +117,9 @@ class Bipcl(Model):
     @classmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         nearest = min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))
-        return super().preset(name, n_items) | ({"norm": "post", "prototype_scale": 0.5} | PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS)
+        return super().preset(name, n_items) | (
+            {"norm": "post", "prototype_scale": 0.5} | PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS
+        )
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)

@@ -14,6 +14,10 @@ Obstacle = Callable[[Tensor], str | None]
 """Says why a backend cannot take a tensor, or returns None if it can."""
 
 
+class Slower(str):
+    """A reason that holds only where no backend is named: this one could run, but the fallback is faster."""
+
+
 def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> str:
     """One of `candidates`, which are in order of preference on a GPU, or "torch", which takes everything."""
     if requested is None:
@@ -22,7 +26,7 @@ def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> 
     if requested != "torch":
         if requested not in candidates:
             raise ValueError(f"backend must be one of {['torch', *candidates]} or None, got {requested!r}")
-        if reason := candidates[requested](x):
+        if (reason := candidates[requested](x)) and not isinstance(reason, Slower):
             raise RuntimeError(f"backend {requested!r} cannot run: {reason}")
     return requested
 
@@ -61,6 +65,12 @@ def triton_row_obstacle(x: Tensor) -> str | None:
     if x.shape[-1] > MAX_TRITON_DIM:
         return f"the kernel takes at most {MAX_TRITON_DIM} features, got {x.shape[-1]}"
     return triton_obstacle(x)
+
+
+def triton_product_obstacle(x: Tensor, wide_dtypes: tuple[torch.dtype, ...] = ()) -> str | None:
+    """For kernels that also multiply those rows. Past 128 features they spill, and pay only in `wide_dtypes`."""
+    spills = x.shape[-1] > 128 and x.dtype not in wide_dtypes
+    return triton_row_obstacle(x) or (Slower("past 128 features the fallback is faster") if spills else None)
 
 
 @functools.cache

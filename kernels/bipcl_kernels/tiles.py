@@ -58,6 +58,7 @@ TILINGS = {
 
 
 LONG_STREAM_TILINGS = TILINGS | {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128, 4, 2)}
+"""For the contrast, whose loops are long."""
 
 
 def choose_tiling(x: Tensor, long_stream: bool) -> Tiling:
@@ -108,4 +109,4 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     if all(grid):
         first = arguments[0]
         with torch.cuda.device(first.device.index if first.is_cuda else -1):
-            kernel[grid](*arguments, **options)
+            kernel[grid](*arguments, **options, enable_fp_fusion=True)

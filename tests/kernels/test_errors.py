@@ -8,6 +8,7 @@ import scipy.sparse
 import torch
 
 import bipcl_kernels as bk
+from bipcl_kernels import backends, contrast
 
 X, P, W = torch.randn(4, 8), torch.randn(8, 3), torch.randn(16, 8)
 GRAPH, WIDE = bk.CsrGraph.from_torch(torch.eye(4)), bk.CsrGraph.from_torch(torch.ones(2, 4))
@@ -75,3 +76,12 @@ with pytest.raises(RuntimeError, match="triton is not installed"):
     bk.info_nce(x, x, backend="triton")
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.interpreter
+def test_wide_rows_take_a_kernel_only_where_it_is_faster_or_named(monkeypatch):
+    monkeypatch.setattr(backends, "on_gpu", lambda x: True)
+    wide = torch.ones(1, 200)
+    assert "fallback is faster" in backends.explain_choice(wide, contrast.BACKENDS)
+    assert backends.choose_backend("triton", wide, **contrast.BACKENDS) == "triton"
+    assert backends.choose_backend(None, wide.bfloat16(), **contrast.BACKENDS) == "triton"

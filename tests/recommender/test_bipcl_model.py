@@ -101,6 +101,22 @@ def test_gpu_route_on_a_gpu():
     assert_trains_like_the_paper(make_model(device="cuda"), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
 
 
+def test_bfloat16_follows_the_plain_loss_curve_on_the_same_draws():
+    def curve(model, dtype):
+        step, losses = Step(model, SPLIT.train), []
+        torch.manual_seed(1)
+        for batch, noise in [(step.sampler(), torch.randn(2, N_ITEMS, TINY["dim"])) for _ in range(200)]:
+            step.optimizer.zero_grad()
+            losses.append(model.loss(batch, dtype, noise))
+            losses[-1].backward()
+            step.optimizer.step()
+        return torch.stack(losses).detach().view(4, -1).mean(1)
+
+    plain = curve(make_model(PlainBipcl), torch.float32)
+    assert plain[-1] < 0.8 * plain[0]
+    torch.testing.assert_close(curve(make_model(), torch.bfloat16), plain, rtol=0.02, atol=0)
+
+
 class RefuseHostData(TorchDispatchMode):
     """Fails on a tensor made from Python data, which on a GPU is a copy from the host."""
 

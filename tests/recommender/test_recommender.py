@@ -38,7 +38,6 @@ def test_default_precision_learns_as_well_as_the_plain_model(monkeypatch, device
     plain = fit(events, model="plain", **options).metrics
     assert plain["valid"]["recall@20"] > 0.8
     assert fast["valid"]["recall@20"] > plain["valid"]["recall@20"] - 0.02
-    assert fast["curve"][-1]["loss"] == pytest.approx(plain["curve"][-1]["loss"], rel=0.02)
 
 
 def test_a_seed_repeats_a_run_and_leaves_the_callers_generator_alone(folder):

@@ -27,10 +27,10 @@ def call_ops(dtype, dim, rows):
     x, ids = leaf(rows, dim), torch.arange(rows)
     valid = torch.ones(rows, dtype=torch.bool)
     outputs = [
-        *bk.intent_fusion(x, leaf(dim, rows), leaf(2 * dim, dim)),
-        bk.info_nce(x, x, valid=valid),
+        *bk.intent_fusion(x, leaf(dim, rows), leaf(2 * dim, dim), backend="triton"),
+        bk.info_nce(x, x, valid=valid, backend="triton"),
         bk.perturb(x),
-        bk.sampled_softmax(x, x, x, positive_ids=ids),
+        bk.sampled_softmax(x, x, x, positive_ids=ids, backend="triton"),
         bk.propagate(bk.CsrGraph.from_torch(torch.eye(rows)), x, 1, ids),
     ]
     sum(output.sum() for output in outputs).backward()

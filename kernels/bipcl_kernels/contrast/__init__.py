@@ -7,13 +7,14 @@ For queries [G, N, d] and keys [G, M, d] with M ≥ N, key i is the positive of 
 The sum runs over the negatives: the valid keys j ≥ first_negative whose id differs from that of key i.
 """
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import choose_backend, triton_row_obstacle
+from ..backends import choose_backend, triton_product_obstacle
 from ..precision import sum_dtype
 from ..registry import define_op
 from . import fallback
@@ -21,7 +22,7 @@ from .problem import Problem
 
 __all__ = ["Problem", "contrast", "contrast_privately"]
 
-BACKENDS = {"triton": triton_row_obstacle}
+BACKENDS = {"triton": partial(triton_product_obstacle, wide_dtypes=(torch.bfloat16, torch.float16))}
 
 
 def contrast(queries: Tensor, keys: Tensor, problem: Problem, reduction: str, backend: str | None) -> Tensor:

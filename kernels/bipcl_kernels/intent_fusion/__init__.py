@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends import choose_backend, triton_row_obstacle
+from ..backends import choose_backend, triton_product_obstacle
 from ..checks import check_count, check_shape, matching_floats
 from ..registry import define_op, is_traced
 from . import fallback, reference
 
-BACKENDS = {"triton": triton_row_obstacle}
+BACKENDS = {"triton": triton_product_obstacle}
 
 
 def intent_fusion(

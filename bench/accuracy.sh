@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Every run behind docs/accuracy.md. It takes hours on two cores.
+#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON
+# The peers' environments need `rectools[torch]`, and `recbole` with `numpy<2`.
+set -euo pipefail
+results=$(dirname "$0")/results/accuracy
+runs=${RUNS:-$(mktemp -d)}
+declare -A paths=([beauty]=$1 [yelp]=$2 [games]=$3)
+rectools=$4 recbole=$5
+
+sweep() {
+    local name=$1-$2 options=("${paths[$2]}")
+    if [[ $2 == games ]]; then options+=(--core 3 --set split=users seen=keep); fi
+    bipcl sweep "${options[@]}" --out "$runs/$2" "${@:3}"
+    cp "$runs/$2/sweep.csv" "$results/$name.csv"
+}
+
+peer() {
+    local options=()
+    if [[ $4 == games ]]; then options=(--core 3); fi
+    python "$(dirname "$0")/peers/run.py" "$1" "$2" "$3" "${paths[$4]}" "$5" --limit 1200 "${options[@]}" |
+        sed "s/\"events.txt\"/\"games\"/" >> "$results/peers.jsonl"
+}
+
+rm -f "$results/peers.jsonl"
+cosine='"loss": "sampled_softmax", "n_negatives": 128, "lightning_module_kwargs": {"logits_t": 0.1},
+    "similarity_module_kwargs": {"distance": "cosine"}'
+for data in beauty yelp; do
+    sweep default $data --seeds 3
+    sweep links $data --vary links=128,0
+    sweep horizon $data --vary horizon=5,1
+    sweep cosine $data --vary cosine=false --set temperature=1
+    sweep paper $data --preset paper --seeds 3
+    sweep ablations $data --preset paper --ablations
+    OMP_NUM_THREADS=1 bipcl train "${paths[$data]}" --device cpu --out "$runs/run-$data" --overwrite
+    cp "$runs/run-$data/metrics.json" "$results/run-$data.json"
+    peer "$rectools" rectools SASRec $data "{\"lr\": 0.005, \"dropout_rate\": 0.3, \"n_heads\": 2, $cosine}"
+    peer "$rectools" rectools HSTU $data "{\"lr\": 0.005, \"dropout_rate\": 0.3, \"n_heads\": 1, $cosine}"
+    peer "$rectools" rectools EASE $data '{"regularization": 200}'
+done
+peer "$rectools" rectools SASRec beauty '{"lr": 0.003, "dropout_rate": 0.3, "n_heads": 2}'
+peer "$rectools" rectools HSTU beauty "{\"lr\": 0.01, \"dropout_rate\": 0.5, \"n_blocks\": 1, \"n_heads\": 2, $cosine}"
+
+sweep links games --vary links=128,0
+for data in games beauty; do
+    seeds=$([[ $data == games ]] && echo 2 || echo 1)
+    sweep dsie $data --model dsie --vary links=128,0 --seeds "$seeds"
+    sweep dsie-ablations $data --model dsie --preset paper --ablations --seeds "$seeds"
+    peer "$rectools" rectools popular $data {}
+    for model in SINE GRU4Rec; do
+        peer "$recbole" recbole $model $data '{"learning_rate": 0.003, "train_batch_size": 1024, "embedding_size": 128}'
+        peer "$recbole" recbole $model $data '{"learning_rate": 0.01, "train_batch_size": 2048}'
+    done
+done
