@@ -28,7 +28,7 @@ cosine='"loss": "sampled_softmax", "n_negatives": 128, "lightning_module_kwargs"
 for data in beauty yelp; do
     sweep default $data --seeds 3
     sweep links $data --vary links=128,0
-    sweep horizon $data --vary horizon=5,1
+    sweep horizon $data --vary horizon=1
     sweep cosine $data --vary cosine=false --set temperature=1
     sweep paper $data --preset paper --seeds 3
     sweep ablations $data --preset paper --ablations
@@ -41,6 +41,7 @@ done
 peer "$rectools" rectools SASRec beauty '{"lr": 0.003, "dropout_rate": 0.3, "n_heads": 2}'
 peer "$rectools" rectools HSTU beauty "{\"lr\": 0.01, \"dropout_rate\": 0.5, \"n_blocks\": 1, \"n_heads\": 2, $cosine}"
 
+peer "$recbole" recbole GRU4Rec beauty {}
 sweep links games --vary links=128,0
 for data in games beauty; do
     seeds=$([[ $data == games ]] && echo 2 || echo 1)

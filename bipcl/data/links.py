@@ -1,7 +1,11 @@
 """For each item, the items that a short walk over the training sequences most often reaches from it."""
 
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+
 import numpy as np
 import scipy.sparse
+import torch
 from numpy.typing import NDArray
 
 from .graph import onward_counts
@@ -16,7 +20,8 @@ BRANCHES = 32
 """A walk of two steps follows only this many of each item's likeliest edges."""
 FAINT = 1e-3
 """Chances well below this add next to nothing to a score."""
-ROWS = 2048
+ROWS = 256
+"""So many items at a time, whose walks stay in cache."""
 
 
 def strongest_links(train: Sequences, n_items: int, count: int) -> tuple[NDArray[np.int32], NDArray[np.float16]]:
@@ -30,14 +35,17 @@ def strongest_links(train: Sequences, n_items: int, count: int) -> tuple[NDArray
         counts.data /= np.repeat(counts.sum(1), np.diff(counts.indptr))
         return _largest(counts, max(count, BRANCHES))
 
-    first_steps = [steps(rows) for rows in parts]
-    branches = scipy.sparse.vstack([_largest(part, BRANCHES) for part in first_steps], format="csr")
-    targets, strengths = np.zeros((n_items, count), np.int32), np.zeros((n_items, count), np.float16)
-    for rows, first_step in zip(parts, first_steps, strict=True):
+    def finish(rows: slice, first_step: scipy.sparse.csr_array) -> None:
         chances = (1 - SECOND_STEP) * first_step + SECOND_STEP * branches[rows] @ branches
         links = _largest(_without_loops(chances, rows.start), count)
         is_link = np.arange(count) < np.diff(links.indptr)[:, None]
         targets[rows][is_link], strengths[rows][is_link] = links.indices, np.log1p(links.data / FAINT)
+
+    targets, strengths = np.zeros((n_items, count), np.int32), np.zeros((n_items, count), np.float16)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        first_steps = list(pool.map(steps, parts))
+        branches = scipy.sparse.vstack(list(pool.map(_largest, first_steps, repeat(BRANCHES))), format="csr")
+        list(pool.map(finish, parts, first_steps))
     return targets, strengths
 
 

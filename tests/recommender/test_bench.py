@@ -40,10 +40,11 @@ def test_generated_log_has_the_size_the_skew_and_structure():
     assert cooccurrence_graph(events.sequences, 20_000, 2).nnz < 0.9 * cooccurrence_graph(shuffled, 20_000, 2).nnz
 
 
-def test_step_benchmark(monkeypatch):
+@pytest.mark.parametrize("model", ["bipcl", "dsie"])
+def test_step_benchmark(monkeypatch, model):
     monkeypatch.setattr(steps, "_warmed", lambda step, least: step)
-    monkeypatch.setattr(steps.Bipcl, "preset", lambda name, n_items: {"batch_size": 8, "dim": 16})
-    row = steps.bench_step("tiny", generate_split(Size(100, 60, 900)), CPU, seconds=0.01)
+    monkeypatch.setattr(steps.MODELS[model], "preset", lambda name, n_items: {"batch_size": 8, "dim": 16})
+    row = steps.bench_step(model, "tiny", generate_split(Size(100, 60, 900)), CPU, seconds=0.01)
     assert row["step_ms"].keys() == {"bipcl", "bipcl float32", "plain"}
     assert step_cells(row)["data"] == "tiny"
 
