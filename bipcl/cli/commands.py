@@ -21,7 +21,7 @@ from ..training.run_folder import RunFolder
 from .config import is_one_of_several, reading_options, training_options
 from .inspection import describe
 
-DEMO_STEPS = 1500
+DEMO_STEPS = 1000
 """Keeps the demo to about a minute on two cores."""
 
 
