@@ -92,8 +92,9 @@ def explain(arguments: Namespace) -> None:
     explanation = _load(arguments).explain(arguments.item, user=arguments.user, history=arguments.history)
     print(f"Item {explanation.item_id} scores {explanation.score:.4f}.\n\nWithout each event it would be lower by:")
     _show(explanation.history)
-    print("\nThe intents that add most:")
-    _show(explanation.intents)
+    if len(explanation.intents):
+        print("\nThe intents that add most:")
+        _show(explanation.intents)
 
 
 def export(arguments: Namespace) -> None:

@@ -109,11 +109,13 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
     run["prepare_seconds"] = prepare_seconds
     del trainer
 
-    if bonus:
-        run["bonus_weights"] = dict(zip(TERMS, bonus.weights.tolist(), strict=True))
     filter_seen = max(served_choices, key=lambda choice: len(served_choices) == 1 or recall(ranker, valid, choice))
     parts = {"valid": split.valid, "test": split.test}
-    metrics = judge(ranker, split.train, parts, filter_seen and not split.keeps_seen(settings.seen)) | run
+    metrics = (
+        judge(ranker, split.train, parts, filter_seen and not split.keeps_seen(settings.seen))
+        | run
+        | _describe_bonus(ranker)
+    )
     made = (recipe.model_name, recipe.preset, recipe.seed)
     fitted = Fitted(*made, ranker, split.events, split.train.lengths, filter_seen, metrics)
     if split.kind == "given" or not settings.refit:
@@ -134,7 +136,7 @@ def update(
     figures = judge(old.ranker, old.learnt_events().sequences, unseen, old.filter_seen)
     fitted, run = _continue(recipe, old, events, steps or _catch_up_steps(old), "updating", show_progress)
     origin = {"data": describe_data(events), "split": "new events", "best_step": old.metrics["best_step"]}
-    fitted.metrics = figures | run | origin | {"figures_of": OF_MODEL_BEFORE_UPDATE}
+    fitted.metrics = figures | run | origin | _describe_bonus(fitted.ranker) | {"figures_of": OF_MODEL_BEFORE_UPDATE}
     return fitted
 
 
@@ -183,6 +185,10 @@ def _catch_up_steps(fitted: Fitted) -> int:
 def _describe_run(recipe: Recipe, trainer: Trainer) -> dict[str, Any]:
     precision = str(trainer.step.dtype).removeprefix("torch.")
     return {"model": recipe.model_name, "device": str(recipe.device), "precision": precision} | vars(trainer.progress)
+
+
+def _describe_bonus(ranker: ModelRanker) -> dict[str, Any]:
+    return {"bonus_weights": dict(zip(TERMS, ranker.bonus.weights.tolist(), strict=True))} if ranker.bonus else {}
 
 
 def _filter_choices(settings: Settings, valid: Holdout) -> list[bool]:

@@ -51,18 +51,27 @@ TILINGS = {
     (2, 128): Tiling(64, 64, 4, 2),
     (2, 256): Tiling(64, 32, 4, 2),
     (4, 64): Tiling(64, 64, 4, 2),
-    (4, 128): Tiling(64, 32, 4, 1),
+    (4, 128): Tiling(32, 16, 4, 1),
     (4, 256): Tiling(16, 16, 4, 1),
 }
 """By element size and row width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
 
 
-LONG_STREAM_TILINGS = TILINGS | {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128, 4, 2)}
+LONG_STREAM_TILINGS = {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128, 4, 2), (4, 128): Tiling(64, 32, 4, 1)}
 """For the contrast, whose loops are long."""
+HOPPER_TILINGS = {(4, 128): Tiling(64, 32, 4, 1)}
+"""Faster, and too large for other cards."""
 
 
 def choose_tiling(x: Tensor, long_stream: bool) -> Tiling:
-    return (LONG_STREAM_TILINGS if long_stream else TILINGS)[x.element_size(), max(64, padded_width(x.shape[-1]))]
+    key = x.element_size(), max(64, padded_width(x.shape[-1]))
+    better = LONG_STREAM_TILINGS if long_stream else HOPPER_TILINGS if _is_hopper(x.device) else {}
+    return better.get(key) or TILINGS[key]
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def product_precision(x: Tensor) -> str:

@@ -33,7 +33,7 @@ EVERY_CASE = [
     *(f"{precision}:{dim}" for precision in ("bfloat16", "float32", "tf32") for dim in (64, 128, 256)),
     "float16:48:1",
 ]
-QUICK_CASES = {"89": ["bfloat16:64", "float32:256"], "90": ["bfloat16:64", "float32:64", "float16:48:1"]}
+QUICK_CASES = {"89": ["bfloat16:64", "float32:128", "float32:256"], "90": ["bfloat16:64", "float32:64", "float16:48:1"]}
 
 
 @functools.cache
