@@ -40,6 +40,7 @@ for data in beauty yelp; do
 done
 peer "$rectools" rectools SASRec beauty '{"lr": 0.003, "dropout_rate": 0.3, "n_heads": 2}'
 peer "$rectools" rectools HSTU beauty "{\"lr\": 0.01, \"dropout_rate\": 0.5, \"n_blocks\": 1, \"n_heads\": 2, $cosine}"
+peer "$rectools" rectools SASRec yelp "{\"lr\": 0.01, \"dropout_rate\": 0.5, \"n_blocks\": 1, \"n_heads\": 2, $cosine}"
 
 peer "$recbole" recbole GRU4Rec beauty {}
 sweep links games --vary links=128,0
