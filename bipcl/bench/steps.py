@@ -50,7 +50,7 @@ def bench_step(model_name: str, name: str, split: Split, device: torch.device, s
 
     def in_float32(model_type: type[Model]) -> Model:
         twin = model_type(n_items, dataclasses.replace(settings, precision="float32")).to(device)
-        twin.prepare(split.train)
+        vars(twin).update(vars(model) | vars(twin))  # It shares what `prepare` has built.
         return twin
 
     plain = in_float32(PLAIN_MODELS[model_name])

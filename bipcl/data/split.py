@@ -125,9 +125,14 @@ def split_by_users(events: Interactions, valid_users: Integers, test_users: Inte
     train_stops = lengths.copy()
     for users in (valid_users, test_users):
         starts = np.zeros_like(lengths)
-        starts[users], train_stops[users] = lengths[users] * 4 // 5, 0
+        starts[users], train_stops[users] = history_lengths(lengths[users]), 0
         parts.append(Holdout.cut(events.sequences, starts, lengths))
     return Split.of(events, kind, train_stops, *parts)
+
+
+def history_lengths(lengths: Integers) -> Integers:
+    """How many of a held-out user's events the papers take as the history."""
+    return lengths * 4 // 5
 
 
 def _counts_before(events: Interactions, share: float) -> Integers:

@@ -11,23 +11,28 @@ COLUMNS = ("recall", "ndcg", "ndcg_paper", "hr", "mrr", "coverage")
 
 def figure_tables(metrics: dict[str, Any]) -> list[pd.DataFrame]:
     """One for each cutoff; none if nothing was held out."""
-    rankers = {metrics["model"]: metrics, **metrics["baselines"]}
     rows = {
-        f"{part}  {name}": of[part] for part in ("valid", "test") if part in metrics for name, of in rankers.items()
+        f"{part}  {name}": of[part]
+        for part in ("valid", "test")
+        if part in metrics
+        for name, of in _by_ranker(metrics).items()
     }
     return [_table(rows, k) for k in CUTOFFS if rows]
 
 
 def format_by_activity(metrics: dict[str, Any]) -> str:
-    rankers = {metrics["model"]: metrics, **metrics["baselines"]}
     if "by_activity" not in metrics.get("test", {}):
         return "These figures have no test users by activity."
     rows = {
         f"test  {name}  {group}": figures
-        for name, of in rankers.items()
+        for name, of in _by_ranker(metrics).items()
         for group, figures in of["test"]["by_activity"].items()
     }
     return _table(rows, CUTOFFS[0]).to_string()
+
+
+def _by_ranker(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {metrics["model"]: metrics, **metrics["baselines"]}
 
 
 def _table(rows: dict[str, dict[str, Any]], k: int) -> pd.DataFrame:

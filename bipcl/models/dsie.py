@@ -180,9 +180,8 @@ class Dsie(Model):
     def _weighted(self, interests: Tensor, g: Tensor) -> Tensor:
         s = self.settings
         agreement = torch.linalg.vecdot if s.agreement == "dot" else F.cosine_similarity
-        return (agreement(interests, g[:, None], dim=2) / s.agreement_temperature).softmax(1)[
-            :, :, None
-        ] * interests  # (8)
+        shares = (agreement(interests, g[:, None], dim=2) / s.agreement_temperature).softmax(1)
+        return shares[:, :, None] * interests  # (8)
 
     def _covariance(self) -> Tensor:
         centred = self.prototypes - self.prototypes.mean(1, keepdim=True)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -100,22 +99,15 @@ class ModelRanker(Ranker):
     @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         recent, vectors, candidates = self.recent(histories), self.model.item_vectors, self.popular.candidates
-        rows = None
+        bonus, rows = self.bonus, None
         if candidates is not None:
             places = places_in(candidates, len(vectors))
-            vectors, histories, rows = (
-                vectors[self._tensor(candidates)],
-                histories.recoded(places),
-                self._tensor(places),
-            )
-
-        def add_bonus(scores: Tensor, which: slice) -> None:
-            if self.bonus is not None:
-                self.bonus.add_to(scores, recent.take(which), rows)
-
+            vectors, histories = vectors[self._tensor(candidates)], histories.recoded(places)
+            rows = self._tensor(places)
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        options: dict[str, Any] = {"exclude": seen, "adjust": self.bonus and add_bonus}
-        lists = [bk.topk_scores(users, vectors, k, **options) for users in self.user_vectors(recent).unbind(1)]
+        adjust = None if bonus is None else lambda scores, which: bonus.add_to(scores, recent.take(which), rows)
+        interests = self.user_vectors(recent).unbind(1)
+        lists = [bk.topk_scores(users, vectors, k, exclude=seen, adjust=adjust) for users in interests]
         scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
         return scores, items if candidates is None else np.append(candidates, -1)[items]
 

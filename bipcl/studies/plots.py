@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.split import Holdout
+from ..data.split import Holdout, history_lengths
 from ..errors import InputError, import_extra
 from ..serving.fitted import Fitted
 from ..serving.storage import replacing
@@ -52,7 +52,7 @@ def spread_of(vectors: Tensor) -> tuple[np.ndarray, float]:
 def plot_user(fitted: Fitted, user: Hashable, k: int, path: Path) -> None:
     """t-SNE of the items, with a user's history, the last fifth of their events, and the list made without those."""
     figure, (names, events) = _new_figure(path, (7, 6.5)), fitted.known_users([user])
-    cut = events.lengths * 4 // 5
+    cut = history_lengths(events.lengths)
     if not len(case := Holdout.cut(events, cut, events.lengths)):
         raise InputError(f"User {user!r} has fewer than two events that the model knows.")
     history, targets = (
