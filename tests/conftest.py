@@ -28,5 +28,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def fresh_start():
+    """Tests change the constants that plans are made from."""
+    from tests.support.ops import forget_plans
+
     torch.manual_seed(0)
+    forget_plans()

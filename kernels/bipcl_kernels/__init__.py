@@ -2,9 +2,11 @@
 
 from .info_nce import InfoNCELoss, info_nce
 from .intent_fusion import IntentFusion, intent_fusion
+from .linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from .nt_xent import NTXentLoss, nt_xent
 from .perturb import perturb
 from .propagate import CsrGraph, GraphPropagation, propagate
-from .sampled_softmax import sampled_softmax
+from .sampled_softmax import SampledSoftmaxLoss, sampled_softmax
 from .topk_scores import topk_scores
 
 __all__ = [
@@ -12,8 +14,13 @@ __all__ = [
     "GraphPropagation",
     "InfoNCELoss",
     "IntentFusion",
+    "LinearCrossEntropyLoss",
+    "NTXentLoss",
+    "SampledSoftmaxLoss",
     "info_nce",
     "intent_fusion",
+    "linear_cross_entropy",
+    "nt_xent",
     "perturb",
     "propagate",
     "sampled_softmax",

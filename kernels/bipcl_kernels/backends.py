@@ -4,11 +4,16 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-MAX_TRITON_DIM = 256
+from .op import Plan, Request
+from .trial import KernelOp, passes_trial
+
+MAX_ROW_WIDTH = 1 << 15
+"""The most features that a program holds at once."""
 
 Obstacle = Callable[[Tensor], str | None]
 """Says why a backend cannot take a tensor, or returns None if it can."""
@@ -29,6 +34,15 @@ def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> 
         if (reason := candidates[requested](x)) and not isinstance(reason, Slower):
             raise RuntimeError(f"backend {requested!r} cannot run: {reason}")
     return requested
+
+
+def trusted_kernel_plan(op: KernelOp, obstacle: Obstacle, inputs: Any, options: Any, request: Request) -> Plan | None:
+    """The op's Triton plan if that was named, or if it can run and has passed its trial. Otherwise None."""
+    if choose_backend(options.backend, inputs[0], triton=obstacle) == "torch":
+        return None
+    if options.backend is None and not passes_trial(op, inputs, options, request):
+        return None
+    return op.kernel_plan(inputs, options, request)
 
 
 def explain_choice(x: Tensor, candidates: dict[str, Obstacle]) -> str:
@@ -60,17 +74,11 @@ def triton_obstacle(x: Tensor) -> str | None:
     return None if os.environ.get("TRITON_INTERPRET") == "1" else cusparse_obstacle(x)
 
 
-def triton_row_obstacle(x: Tensor) -> str | None:
+def triton_row_obstacle(x: Tensor, max_width: int = MAX_ROW_WIDTH) -> str | None:
     """For kernels that hold whole rows of `x` in registers."""
-    if x.shape[-1] > MAX_TRITON_DIM:
-        return f"the kernel takes at most {MAX_TRITON_DIM} features, got {x.shape[-1]}"
+    if x.shape[-1] > max_width:
+        return f"the kernel takes at most {max_width:,} features, got {x.shape[-1]:,}"
     return triton_obstacle(x)
-
-
-def triton_product_obstacle(x: Tensor, wide_dtypes: tuple[torch.dtype, ...] = ()) -> str | None:
-    """For kernels that also multiply those rows. Past 128 features they spill, and pay only in `wide_dtypes`."""
-    spills = x.shape[-1] > 128 and x.dtype not in wide_dtypes
-    return triton_row_obstacle(x) or (Slower("past 128 features the fallback is faster") if spills else None)
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Argument checks that every op runs before it launches anything."""
 
 import math
+import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,40 +22,56 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
         raise ValueError(f"{name} is on device {value.device}, but the other inputs are on {device}")
 
 
-def matching_floats(**tensors: Tensor) -> list[Tensor]:
-    """The tensors, checked to share a device and a float dtype. Under autocast they take its dtype first."""
+def check_floats(**tensors: Any) -> None:
+    """The tensors share a device and a float dtype."""
     device = None
     for name, tensor in tensors.items():
         check_tensor(name, tensor, FLOATS, device)
         device = tensor.device
-    values = list(tensors.values())
-    if autocast_is_on(values[0]):
-        dtype = torch.get_autocast_dtype(values[0].device.type)
-        values = [value if value.dtype == torch.float64 else value.to(dtype) for value in values]
-    if any(value.dtype != values[0].dtype for value in values):
+    if len({tensor.dtype for tensor in tensors.values()}) > 1:
         found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
         raise TypeError(f"inputs must share one dtype: {found}")
-    return values
-
-
-def autocast_is_on(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def check_shape(name: str, tensor: Tensor, *allowed: tuple[int, ...]) -> None:
-    if tensor.shape not in allowed:
+    if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in allowed):
         shapes = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
         raise ValueError(f"{name} must have shape {shapes}, got {list(tensor.shape)}")
 
 
-def check_count(name: str, value: int, least: int) -> None:
-    if not isinstance(value, int) or value < least:
+def check_optional(
+    name: str, value: Tensor | None, dtypes: tuple[torch.dtype, ...], device: torch.device, *allowed: tuple[int, ...]
+) -> None:
+    if value is not None:
+        check_tensor(name, value, dtypes, device)
+        check_shape(name, value, *allowed)
+
+
+def check_integer(name: str, value: Any) -> int:
+    """Returns the value as Python's int."""
+    if not isinstance(value, int | numbers.Integral):
+        raise ValueError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, int) else int(value)
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, int | numbers.Integral) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return check_integer(name, value)
 
 
-def check_temperature(temperature: float) -> None:
-    if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
+def check_number(name: str, value: Any, most: float = math.inf) -> float:
+    """Returns the value, which is finite and lies in [0, most], as Python's float."""
+    if not isinstance(value, float | numbers.Real) or not (0 <= value <= most and value < math.inf):
+        bounds = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
+        raise ValueError(f"{name} must be a number {bounds}, got {value!r}")
+    return float(value)
+
+
+def check_temperature(temperature: Any) -> float:
+    if not isinstance(temperature, float | numbers.Real) or not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be a positive number, got {temperature!r}")
+    return float(temperature)
 
 
 def check_range(name: str, indices: Tensor, size: int) -> None:

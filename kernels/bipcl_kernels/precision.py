@@ -1,15 +1,34 @@
-"""The dtypes that the PyTorch fallbacks compute in."""
+"""Autocast, and the dtypes that the PyTorch fallbacks compute in."""
 
-import contextlib
 import functools
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checks import autocast_is_on
-
+LOG2_E = math.log2(math.e)
 SAFE_EXPONENT = 40
 """A softmax of base-2 logits within ±this needs no shift by their maximum."""
+
+without_autocast = torch._C._DisableAutocast
+"""A context like `torch.autocast(enabled=False)`, for every device at once and at a tenth of the cost."""
+
+
+def any_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # The first leaves MPS out.
+
+
+def autocast_inputs(inputs: Any, names: tuple[str, ...]) -> Any:
+    """The NamedTuple `inputs`, with the named fields cast as autocast would cast them for a matrix product."""
+    return type(inputs)(*[autocast(x) if name in names else x for name, x in zip(inputs._fields, inputs, strict=True)])
+
+
+def autocast(x: Any) -> Any:
+    if not isinstance(x, Tensor) or x.is_meta or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    device_type = x.device.type
+    return x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
 
 
 @functools.cache
@@ -27,7 +46,3 @@ def sum_dtype(x: Tensor) -> torch.dtype:
 def product_dtype(x: Tensor) -> torch.dtype:
     """bfloat16 stays where it is fast. float16 widens: softmax weights of long rows underflow in it."""
     return x.dtype if x.dtype == torch.bfloat16 and has_fast_bfloat16(x.device) else sum_dtype(x)
-
-
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    return torch.autocast(x.device.type, enabled=False) if autocast_is_on(x) else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""What the Triton kernels share: tile access, tile sizes and the launcher."""
+"""What the Triton kernels share: tile access and tile sizes."""
 
 import functools
 import math
@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+ROW_TILE_ELEMENTS = 2048
+"""How many elements a program of a row-by-row kernel holds, if rows are no wider."""
 
 
 @triton.jit
@@ -34,10 +36,10 @@ def store_tile(
 
 
 class Tiling(NamedTuple):
-    """A program keeps `owned` rows in registers and streams the other operand past them, `streamed` at a time."""
+    """A program keeps `block_m` rows in registers and streams the other operand past them, `block_n` at a time."""
 
-    owned: int
-    streamed: int
+    block_m: int
+    block_n: int
     num_warps: int
     num_stages: int
 
@@ -56,22 +58,25 @@ TILINGS = {
 }
 """By element size and row width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
 
-
 LONG_STREAM_TILINGS = {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128, 4, 2), (4, 128): Tiling(64, 32, 4, 1)}
-"""For the contrast, whose loops are long."""
+"""For the losses, whose loops are long."""
 HOPPER_TILINGS = {(4, 128): Tiling(64, 32, 4, 1)}
 """Faster, and too large for other cards."""
 
 
 def choose_tiling(x: Tensor, long_stream: bool) -> Tiling:
     key = x.element_size(), max(64, padded_width(x.shape[-1]))
-    better = LONG_STREAM_TILINGS if long_stream else HOPPER_TILINGS if _is_hopper(x.device) else {}
+    better = LONG_STREAM_TILINGS if long_stream else HOPPER_TILINGS if _architecture(x.device) == 90 else {}
     return better.get(key) or TILINGS[key]
 
 
 @functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+def _architecture(device: torch.device) -> int | None:
+    """An NVIDIA card's compute capability, such as 90."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 def product_precision(x: Tensor) -> str:
@@ -81,18 +86,29 @@ def product_precision(x: Tensor) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip else "bf16x6"
 
 
-def matmul_options(x: Tensor, long_stream: bool = False) -> dict[str, Any]:
+def matmul_options(x: Tensor, tiling: Tiling) -> dict[str, Any]:
     """The compile-time arguments of a kernel that multiplies tiles of `x`."""
-    tiling = choose_tiling(x, long_stream)
     return {
         "DIM": x.shape[-1],
-        "WIDTH": padded_width(x.shape[-1]),
-        "OWNED": tiling.owned,
-        "STREAMED": tiling.streamed,
+        "BLOCK_D": padded_width(x.shape[-1]),
+        "BLOCK_M": tiling.block_m,
+        "BLOCK_N": tiling.block_n,
         "STAGES": tiling.num_stages,
         "PRECISION": product_precision(x),
         "num_warps": tiling.num_warps,
         "num_stages": tiling.num_stages,
+    }
+
+
+def row_options(dim: int) -> dict[str, Any]:
+    """The compile-time arguments of a kernel whose programs each take a few whole rows."""
+    width = padded_width(dim)
+    return {
+        "DIM": dim,
+        "BLOCK_D": width,
+        "BLOCK_M": max(1, min(16, ROW_TILE_ELEMENTS // width)),
+        "num_warps": max(4, min(16, width // 512)),
+        "num_stages": 1,
     }
 
 
@@ -105,17 +121,16 @@ def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
-def split_loop(length: int, step: int, programs: int, device: torch.device) -> tuple[int, int]:
-    """Cuts a loop into (count, span) parts, so that `programs` for each part fill the device."""
+class Split(NamedTuple):
+    """A loop cut into `parts`, each of `steps` steps at most."""
+
+    parts: int
+    steps: int
+
+
+def split_loop(length: int, step: int, programs: int, device: torch.device) -> Split:
+    """Cuts a loop so that `programs` for each part fill the device."""
     steps = max(1, ceil_div(length, step))
     wanted = max(1, min(2 * processor_count(device) // max(programs, 1), steps // 4))
-    span = ceil_div(steps, wanted)
-    return ceil_div(steps, span), span * step
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Runs `kernel` on the device of its first argument, whichever device is current."""
-    if all(grid):
-        first = arguments[0]
-        with torch.cuda.device(first.device.index if first.is_cuda else -1):
-            kernel[grid](*arguments, **options, enable_fp_fusion=True)
+    steps_per_part = ceil_div(steps, wanted)
+    return Split(ceil_div(steps, steps_per_part), steps_per_part)

@@ -1,36 +1,84 @@
 import pytest
 import torch
 
-from bipcl_kernels.contrast import fallback as contrast_fallback
+from bipcl_kernels.cross_entropy import fallback as loss_fallback
+from bipcl_kernels.cross_entropy.fallback import strips, two_way
 from bipcl_kernels.intent_fusion import fallback as fusion_fallback
 from tests.support.ops import Target
 
+
+def as_if_large(monkeypatch):
+    """Small inputs take the fallbacks' ways for large ones."""
+    for name in ("WHOLE_ELEMENTS", "GPU_WHOLE_ELEMENTS", "WHOLE_PER_INPUT_ELEMENT", "HALF_PRODUCT_WORK"):
+        monkeypatch.setattr(loss_fallback, name, 0)
+    for name in ("ONE_TILE_VIEWS", "KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT"):
+        monkeypatch.setattr(two_way, name, 0)
+    for name in ("CHUNK_ELEMENTS", "GPU_CHUNK_ELEMENTS", "SECOND_ORDER_ELEMENTS"):
+        monkeypatch.setattr(fusion_fallback, name, 0)
+    monkeypatch.setattr(fusion_fallback, "MIN_CHUNK_ROWS", 64)
+    monkeypatch.setattr(strips, "TILE_ELEMENTS", 4000)
+    monkeypatch.setattr(strips, "STRIP_QUERIES", 50)
+    monkeypatch.setattr(strips, "GPU_ELEMENTS", 4000)
+    monkeypatch.setattr(two_way, "TILE_SIDE", 50)
+    monkeypatch.setattr(two_way, "GPU_TILE_SIDE", 50)
+
+
+def as_if_wide(monkeypatch):
+    monkeypatch.setattr("bipcl_kernels.cross_entropy.kernel.MAX_FUSED_ROW_BYTES", 0)
+
+
+def as_if_wide_and_large(monkeypatch):
+    as_if_wide(monkeypatch)
+    monkeypatch.setattr("bipcl_kernels.cross_entropy.kernel.wide.BLOCK_ELEMENTS", 0)
+    monkeypatch.setattr("bipcl_kernels.cross_entropy.kernel.wide.MIN_BLOCK_SIDE", 60)
+
+
+def param(name, device, backend, adjust=None):
+    marks = pytest.mark.gpu if device == "cuda" else pytest.mark.interpreter if backend == "triton" else ()
+    return pytest.param((Target(device, backend), adjust), id=name, marks=marks)
+
+
 TARGETS = [
-    pytest.param((Target("cpu", "torch"), True), id="cpu-torch-small"),
-    pytest.param((Target("cpu", "torch"), False), id="cpu-torch"),
-    pytest.param((Target("cpu", "triton"), False), id="interpreter", marks=pytest.mark.interpreter),
-    pytest.param((Target("cuda", "torch"), False), id="cuda-torch", marks=pytest.mark.gpu),
-    pytest.param((Target("cuda", "triton"), False), id="cuda-triton", marks=pytest.mark.gpu),
+    param("cpu-torch-small", "cpu", "torch"),
+    param("cpu-torch", "cpu", "torch", as_if_large),
+    param("interpreter", "cpu", "triton"),
+    param("cuda-torch", "cuda", "torch", as_if_large),
+    param("cuda-triton", "cuda", "triton"),
+]
+WIDE_TARGETS = [
+    param("interpreter-wide", "cpu", "triton", as_if_wide),
+    param("interpreter-blocks", "cpu", "triton", as_if_wide_and_large),
+    param("cuda-wide", "cuda", "triton", as_if_wide),
+    param("cuda-blocks", "cuda", "triton", as_if_wide_and_large),
 ]
 
 
 def poisoned(allocate):
     def allocate_nan(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
+        if tensor.dtype == torch.uint8:
+            return tensor.fill_(255)  # These bytes are NaN in every float dtype.
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     return allocate_nan
 
 
+def prepare(request, monkeypatch):
+    target, adjust = request.param
+    if adjust:
+        adjust(monkeypatch)
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+    return target
+
+
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """Where an op runs. Fresh memory is filled with NaN, so that an element left unwritten shows."""
-    target, takes_shortcuts = request.param
-    if not takes_shortcuts:
-        monkeypatch.setattr(contrast_fallback, "SMALL_ELEMENTS", 0)
-        monkeypatch.setattr(fusion_fallback, "SMALL_ELEMENTS", -1)
-        monkeypatch.setattr(contrast_fallback, "GPU_ELEMENTS", 4000)
-        monkeypatch.setattr(fusion_fallback, "GPU_CHUNK_BYTES", 0)
-    monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
-    return target
+    return prepare(request, monkeypatch)
+
+
+@pytest.fixture(params=TARGETS + WIDE_TARGETS)
+def loss_target(request, monkeypatch):
+    """The same, with the losses' ways for wide rows too."""
+    return prepare(request, monkeypatch)

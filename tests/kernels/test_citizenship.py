@@ -41,6 +41,9 @@ class Everything(torch.nn.Module):
         losses = [
             self.contrast(h, z, rows % 4 > 0).sum(),
             self.clip(h[0], h[1], negatives=z[0], ids=rows, negative_ids=rows + 1),
+            self.clip(h[0], z[1]),
+            bk.nt_xent(h[0], h[1], valid=rows % 4 > 0, backend=backend),
+            bk.linear_cross_entropy(h, table, rows.expand(2, -1), linear_bias=table[:, 0], label_smoothing=0.1, backend=backend),
             bk.sampled_softmax(h[0], z[1], self.propagation(table), positive_ids=rows, backend=backend),
             bk.sampled_softmax(h[0], h[1], z.transpose(0, 1), 0.5, reduction="none", backend=backend).square().mean(),
         ]
@@ -121,7 +124,7 @@ def test_opcheck_on_every_call_that_the_compiler_makes(target, dtype, monkeypatc
     with monkeypatch.context() as patch, RecordOperators() as record:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         outcome(model, inputs)
-    assert len({operator for operator, _ in record.calls}) == 7
+    assert len({operator for operator, _ in record.calls}) == 15
     for operator, arguments in record.calls:
         trains = not operator.name().endswith(("backward", "topk_scores"))
         arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments)

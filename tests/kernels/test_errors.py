@@ -8,7 +8,8 @@ import scipy.sparse
 import torch
 
 import bipcl_kernels as bk
-from bipcl_kernels import backends, contrast
+from bipcl_kernels import backends
+from bipcl_kernels.intent_fusion import BACKENDS
 
 X, P, W = torch.randn(4, 8), torch.randn(8, 3), torch.randn(16, 8)
 GRAPH, WIDE = bk.CsrGraph.from_torch(torch.eye(4)), bk.CsrGraph.from_torch(torch.ones(2, 4))
@@ -31,7 +32,7 @@ IDS = torch.arange(4)
         (lambda: bk.info_nce(X, X, valid=IDS), TypeError, "valid must have dtype torch.bool"),
         (lambda: bk.info_nce(X, X, valid=IDS[:3] > 0), ValueError, r"valid must have shape \[4\]"),
         (lambda: bk.info_nce(X, X, reduction="max"), ValueError, "reduction must be"),
-        (lambda: bk.info_nce(*torch.ones(2, 2, 257), backend="triton"), RuntimeError, "at most 256 features"),
+        (lambda: bk.IntentFusion(257, 2, backend="triton")(torch.ones(257)), RuntimeError, "at most 256 features"),
         (lambda: bk.sampled_softmax(X, X, P), ValueError, "negatives must have shape"),
         (lambda: bk.sampled_softmax(X, X, X, negative_ids=IDS), ValueError, "without positive_ids"),
         (lambda: bk.sampled_softmax(X, X, X[:, None], positive_ids=IDS), ValueError, "need negative_ids"),
@@ -82,6 +83,6 @@ with pytest.raises(RuntimeError, match="triton is not installed"):
 def test_wide_rows_take_a_kernel_only_where_it_is_faster_or_named(monkeypatch):
     monkeypatch.setattr(backends, "on_gpu", lambda x: True)
     wide = torch.ones(1, 200)
-    assert "fallback is faster" in backends.explain_choice(wide, contrast.BACKENDS)
-    assert backends.choose_backend("triton", wide, **contrast.BACKENDS) == "triton"
-    assert backends.choose_backend(None, wide.bfloat16(), **contrast.BACKENDS) == "triton"
+    assert "fallback is faster" in backends.explain_choice(wide, BACKENDS)
+    assert backends.choose_backend("triton", wide, **BACKENDS) == "triton"
+    assert backends.choose_backend(None, wide[:, :128], **BACKENDS) == "triton"

@@ -8,6 +8,8 @@ import torch
 import bipcl_kernels as bk
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
+from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
+from bipcl_kernels.nt_xent.reference import nt_xent
 from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 from tests.support.ops import HALVES, assert_matches, relative_error, results
@@ -20,10 +22,18 @@ def fused_propagate(x, backend):
     return bk.propagate(bk.CsrGraph.from_torch(MATRIX).to(x.device), x, 2, ROWS.to(x.device), backend=backend)
 
 
+def with_targets(loss):
+    return lambda x, weight, **options: loss(x, weight, ROWS.to(x.device), **options)
+
+
 OPS = {
     "intent_fusion": (bk.intent_fusion, intent_fusion, [(24, 16), (16, 9), (32, 16)]),
     "info_nce": (bk.info_nce, info_nce, [(2, 24, 16), (2, 24, 16)]),
     "sampled_softmax": (bk.sampled_softmax, sampled_softmax, [(24, 16), (24, 16), (30, 16)]),
+    "clip": (partial(bk.info_nce, symmetric=True), partial(info_nce, symmetric=True), [(24, 16), (24, 16)]),
+    "nt_xent": (bk.nt_xent, nt_xent, [(24, 16), (24, 16)]),
+    "linear_cross_entropy": (with_targets(bk.linear_cross_entropy), with_targets(linear_cross_entropy), [(4, 16), (24, 16)]),
+    "wide rows": (bk.info_nce, info_nce, [(2, 6, 260), (2, 6, 260)]),
     "propagate": (fused_propagate, lambda x: propagate(MATRIX.to(x), x, 2, ROWS), [(24, 16)]),
 }
 
@@ -48,8 +58,9 @@ def case(request, target):
         lambda x: x.mT.contiguous().mT,
         lambda x: torch.stack([x, x], -1)[..., 1],
         lambda x: torch.cat([x, x], -1)[..., : x.shape[-1]],
+        lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
     ],
-    ids=["transposed", "strided", "sliced"],
+    ids=["transposed", "strided", "sliced", "misaligned"],
 )
 def test_inputs_of_any_layout(target, case, relayout):
     op, formula, inputs = case

@@ -12,32 +12,32 @@ N, M, D = 70, 33, 24
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_plain_clip_loss_with_its_temperature(target, dtype):
+def test_a_plain_clip_loss_with_its_temperature(loss_target, dtype):
     def clip(images, texts, scale):
         logits, labels = scale.exp() * F.normalize(images) @ F.normalize(texts).T, torch.arange(N)
         return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
     def ours(images, texts, scale):
-        return bk.info_nce(images, texts, (-scale.float()).exp(), symmetric=True, backend=target.backend)
+        return bk.info_nce(images, texts, (-scale.float()).exp(), symmetric=True, backend=loss_target.backend)
 
-    assert_matches(ours, clip, [*torch.randn(2, N, D), torch.tensor(2.5)], dtype, target.device)
+    assert_matches(ours, clip, [*torch.randn(2, N, D), torch.tensor(2.5)], dtype, loss_target.device)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("shape", [None, (M, D), (N, 5, D)], ids=["in batch", "unpaired", "paired"])
-def test_info_nce_pytorch(target, shape, reduction):
+def test_info_nce_pytorch(loss_target, shape, reduction):
     theirs = pytest.importorskip("info_nce").InfoNCE(
         0.1, reduction, "paired" if shape and len(shape) == 3 else "unpaired"
     )
-    ours = bk.InfoNCELoss(0.1, in_batch=not shape, reduction=reduction, backend=target.backend)
+    ours = bk.InfoNCELoss(0.1, in_batch=not shape, reduction=reduction, backend=loss_target.backend)
     inputs = [*torch.randn(2, N, D), *([torch.randn(shape)] if shape else [])]
-    assert_matches(lambda a, b, extra=None: ours(a, b, negatives=extra), theirs, inputs, device=target.device)
+    assert_matches(lambda a, b, extra=None: ours(a, b, negatives=extra), theirs, inputs, device=loss_target.device)
 
 
 @pytest.mark.parametrize("learnable", [False, True])
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("groups", [(), (2,)])
-def test_negatives_ids_and_a_mask_together(target, learnable, symmetric, groups):
+def test_negatives_ids_and_a_mask_together(loss_target, learnable, symmetric, groups):
     masks = {
         "ids": torch.randint(20, (N,)),
         "negative_ids": torch.randint(20, (*groups, M)),
@@ -50,7 +50,7 @@ def test_negatives_ids_and_a_mask_together(target, learnable, symmetric, groups)
             {k: moved(x, a) for k, x in masks.items()},
         )
         return bk.info_nce(
-            a, b, temperature, symmetric=symmetric, negatives=negatives, **options, backend=target.backend
+            a, b, temperature, symmetric=symmetric, negatives=negatives, **options, backend=loss_target.backend
         )
 
     def formula(a, b, negatives, temperature=0.2):
@@ -60,21 +60,21 @@ def test_negatives_ids_and_a_mask_together(target, learnable, symmetric, groups)
         return (loss + reference.info_nce(b, a, temperature, valid, ids)) / 2 if symmetric else loss
 
     inputs = [*torch.randn(2, *groups, N, D), torch.randn(*groups, M, D), *[torch.tensor(0.3)] * learnable]
-    assert_matches(ours, formula, inputs, device=target.device)
+    assert_matches(ours, formula, inputs, device=loss_target.device)
 
 
-def test_private_negatives_with_ids_and_a_mask(target):
+def test_private_negatives_with_ids_and_a_mask(loss_target):
     ids, negative_ids, valid = torch.arange(6), torch.randint(6, (6, 4)), torch.arange(6) != 2
 
     def ours(a, b, negatives):
         options = {"ids": moved(ids, a), "negative_ids": moved(negative_ids, a), "valid": moved(valid, a)}
-        return bk.info_nce(a, b, negatives=negatives, in_batch=False, **options, backend=target.backend)
+        return bk.info_nce(a, b, negatives=negatives, in_batch=False, **options, backend=loss_target.backend)
 
     def formula(a, b, negatives):
         keys, key_ids = torch.cat([b[:, None], negatives], 1), torch.cat([ids[:, None], negative_ids], 1)
         return reference.info_nce(a[:, None], keys, ids=key_ids)[valid].mean()
 
-    assert_matches(ours, formula, [*torch.randn(2, 6, D), torch.randn(6, 4, D)], device=target.device)
+    assert_matches(ours, formula, [*torch.randn(2, 6, D), torch.randn(6, 4, D)], device=loss_target.device)
 
 
 def test_the_layer_learns_its_temperature():
@@ -97,3 +97,31 @@ def test_the_layer_learns_its_temperature():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         bk.info_nce(*torch.ones(2, 4, D), **options)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("temperature", [0.2, 0.01])
+@pytest.mark.parametrize("with_masks", [False, True])
+def test_symmetric_is_the_mean_of_both_directions(loss_target, reduction, temperature, with_masks):
+    ids, valid = (torch.randint(30, (2, N)), torch.rand(N) < 0.8) if with_masks else (None, None)
+
+    def ours(a, b, temperature):
+        options = {"ids": moved(ids, a), "valid": moved(valid, a), "reduction": reduction}
+        return bk.info_nce(a, b, temperature, symmetric=True, **options, backend=loss_target.backend)
+
+    def formula(a, b, temperature):
+        one_way = [reference.info_nce(x, y, temperature, valid, ids, reduction=reduction) for x, y in ((a, b), (b, a))]
+        return sum(one_way) / 2
+
+    assert_matches(ours, formula, [*torch.randn(2, 2, N, D), torch.tensor(temperature)], device=loss_target.device)
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_a_frozen_queue_of_negatives(loss_target, in_batch):
+    queue = torch.randn(M, D)
+    assert_matches(
+        lambda a, b: bk.info_nce(a, b, negatives=queue.to(a), in_batch=in_batch, backend=loss_target.backend),
+        lambda a, b: reference.info_nce(a, torch.cat([b, queue.to(b)]), in_batch=in_batch),
+        list(torch.randn(2, N, D)),
+        device=loss_target.device,
+    )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bipcl_kernels as bk
-from bipcl_kernels.intent_fusion import fallback, reference
+from bipcl_kernels.intent_fusion import reference
 from tests.support.ops import DTYPES, assert_matches
 
 
@@ -27,6 +27,7 @@ def check(target, inputs, dtype=torch.float32):
         ((70,), 48, 257),
         ((0,), 64, 8),
         ((1,), 64, 1),
+        ((70,), 128, 1),
         ((), 5, 3),
         ((2, 3, 4), 1, 7),
         ((20,), 200, 20),
@@ -40,9 +41,9 @@ def test_widest_rows(target):
     check(target, make_inputs((17,), 256, 17))
 
 
-def test_weight_gradients_over_several_spans_and_chunks(target, monkeypatch):
-    monkeypatch.setattr(fallback, "CHUNK_BYTES", 1)
-    check(target, make_inputs((300,), 16, 5))
+@pytest.mark.parametrize("intents", [5, 70], ids=["kept", "recomputed"])
+def test_weight_gradients_over_several_parts_and_chunks(target, intents):
+    check(target, make_inputs((600,), 16, intents))
 
 
 def test_padded_lanes_get_no_weight_when_all_logits_are_very_negative(target):

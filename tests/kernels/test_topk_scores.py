@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
@@ -35,3 +36,15 @@ def test_a_query_with_nearly_everything_excluded(device, monkeypatch):
     _, indices = bk.topk_scores(queries, items, 4, exclude=(torch.full_like(banned, 7), banned))
     assert sorted(indices[7].tolist()) == [-1, -1, 0, 1]
     assert (indices[:7] >= 0).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_gives_the_exact_lists_in_one_call_or_ten(device, dtype):
+    queries, items = (100 * torch.randn(rows, 64).to(device, dtype) for rows in (100, 5000))
+    exact = reference.topk_scores(queries.double(), items.double(), 10)
+    assert exact[0].max() > torch.finfo(torch.float16).max
+    scores, indices = bk.topk_scores(queries, items, np.int64(10))
+    torch.testing.assert_close(scores, exact[0].float())
+    assert torch.equal(indices, exact[1])
+    assert torch.equal(torch.cat([bk.topk_scores(some, items, 10)[1] for some in queries.chunk(10)]), indices)

@@ -1,5 +1,6 @@
 """Mends Triton's interpreter where it differs from a GPU: bfloat16, and access out of bounds."""
 
+import collections
 import contextlib
 import functools
 
@@ -11,6 +12,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 
 extents = []
 """The byte ranges of the running kernel's tensors."""
+counts = collections.Counter()
 
 
 def _wrap(owner, name):
@@ -65,6 +67,7 @@ def install():
 
     @_wrap(InterpreterBuilder, "create_dot")
     def dot(original, a, b, *rest):
+        counts["products"] += 1
         return original(_widen(a), _widen(b), *rest)
 
     @_wrap(InterpreterBuilder, "cast_impl")
@@ -77,16 +80,21 @@ def install():
 
 @contextlib.contextmanager
 def only_last_program(monkeypatch, skip=()):
-    """Runs just the last program along the grid's first axis, and none of the kernels named in `skip`."""
+    """Runs just the last program along the grid's first axis, and none of the kernels named in `skip`.
+
+    Where programs for queries are followed by programs for keys, it runs the last of each.
+    """
     run, set_index = GridExecutor.__call__, interpreter.interpreter_builder.set_grid_idx
 
     def run_last(self, *args, **kwargs):
         if self.fn.__name__ not in skip:
-            grid, self.grid = self.grid, (1, *self.grid[1:])
+            query_programs = dict(zip(self.arg_names, args, strict=True)).get("query_programs", self.grid[0])
+            programs = sorted({query_programs - 1, self.grid[0] - 1})
+            grid, self.grid = self.grid, (len(programs), *self.grid[1:])
 
-            def set_last(_, y, z):
-                interpreter.interpreter_builder.grid_dim = (*grid, 1, 1)[:3]
-                set_index(grid[0] - 1, y, z)
+            def set_last(x, y, z):
+                interpreter.interpreter_builder.grid_dim = grid
+                set_index(programs[x], y, z)
 
             patch.setattr(interpreter.interpreter_builder, "set_grid_idx", set_last)
             run(self, *args, **kwargs)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from bipcl_kernels.op import Op
+
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [torch.float32, *HALVES]
 
@@ -11,6 +13,11 @@ DTYPES = [torch.float32, *HALVES]
 class Target(NamedTuple):
     device: str
     backend: str
+
+
+def forget_plans():
+    for op in Op.instances:
+        op.plans.clear()
 
 
 def results(function, inputs, dtype, device="cpu"):

@@ -1,15 +1,16 @@
 """InfoNCE on cosine similarity, in memory linear in the batch."""
 
-import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..checks import FLOATS, INDICES, check_shape, check_temperature, check_tensor, matching_floats
-from ..contrast import Problem, contrast, contrast_privately
-from ..contrast.problem import SMALLEST_NORM
-from ..precision import sum_dtype
+from ..checks import INDICES, check_floats, check_optional, check_shape
+from ..cross_entropy import CrossEntropyOp, Inputs, Pairing, Problem, check_common, check_pairs
+from ..cross_entropy.layer import TemperatureLoss
+from ..precision import autocast_inputs
+from . import reference
 from .gather import check_equal_rows, gather_rows, has_peers
 
 
@@ -45,77 +46,111 @@ def info_nce(
         reduction: "mean" or "sum" over the valid rows (0 if there are none), or "none" for each row's loss.
         backend: "torch", "triton", or None for the fastest that can run.
     """
-    a, b, *extra = matching_floats(a=a, b=b, **({} if negatives is None else {"negatives": negatives}))
-    if a.ndim not in (2, 3) or a.shape[-1] == 0:
-        raise ValueError(f"a must have shape [N, d] or [G, N, d] with d ≥ 1, got {list(a.shape)}")
-    check_shape("b", b, a.shape)
-    if isinstance(temperature, Tensor):
-        check_tensor("temperature", temperature, FLOATS, a.device)
-        check_shape("temperature", temperature, (), (1,))
-    else:
-        check_temperature(temperature)
-    ids, valid = _for_each_row("ids", ids, INDICES, a), _for_each_row("valid", valid, (torch.bool,), a)
-    if (negative_ids is not None) != (ids is not None and negatives is not None):
-        raise ValueError("negative_ids go with ids and negatives: give all three, or leave negative_ids out")
+    number, tensor = (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
+    inputs = Inputs(a, b, negatives, tensor, ids=ids, negative_ids=negative_ids, valid=valid)
+    options = Options(number, symmetric, in_batch, reduction, backend)
     if not in_batch and (negatives is None or symmetric or gather):
         raise ValueError("in_batch=False needs negatives, and goes with neither symmetric nor gather")
-    if extra:
-        negatives = extra[0]
-        _check_negatives(negatives, a, in_batch)
-        negative_ids = _for_each_row("negative_ids", negative_ids, INDICES, negatives)
-    if gather := gather and has_peers():
+    gather = gather and has_peers()
+    if gather or (symmetric and negatives is not None):
+        return _each_direction(inputs, options, gather)
+    loss = OP(inputs, options)
+    return loss.unflatten(-1, (2, a.shape[-2])).mean(-2) if symmetric and reduction == "none" else loss
+
+
+class Options(NamedTuple):
+    fixed_temperature: float
+    symmetric: bool
+    in_batch: bool
+    reduction: str
+    backend: str | None
+    ranks: int = 1
+    """How many ranks' rows `positives`, `ids` and `valid` hold."""
+
+
+def _each_direction(inputs: Inputs, options: Options, gather: bool) -> Tensor:
+    """With more negatives or more ranks, the two directions have different logits."""
+    inputs = autocast_inputs(inputs, OP.autocast)
+    options = OP.check(inputs, options)
+    a, b, ids, valid = inputs.queries, inputs.positives, inputs.ids, inputs.valid
+    assert b is not None
+    ranks = torch.distributed.get_world_size() if gather else 1
+    if gather:
         check_equal_rows(a)
+        ids, valid = (x if x is None else gather_rows(x, x.ndim - 1) for x in (ids, valid))
+    counts_all_ranks = gather and valid is not None and options.reduction == "mean"
+    one_way = options._replace(symmetric=False, ranks=ranks, reduction="sum" if counts_all_ranks else options.reduction)
 
-    def one_way(queries: Tensor, keys: Tensor, negatives: Tensor | None) -> Tensor:
-        key_ids, key_valid, dim = ids, valid, a.ndim - 2
-        if gather:
-            keys = gather_rows(keys, dim)
-            key_ids, key_valid = (x if x is None else gather_rows(x, dim) for x in (ids, valid))
-        counted = key_valid
+    def direction(queries: Tensor, keys: Tensor, negatives: Tensor | None, negative_ids: Tensor | None) -> Tensor:
+        keys = gather_rows(keys, keys.ndim - 2) if gather else keys
+        rows = Inputs(queries, keys, negatives, inputs.temperature, ids=ids, negative_ids=negative_ids, valid=valid)
+        return OP(rows, one_way)
+
+    loss = direction(a, b, inputs.negatives, inputs.negative_ids)
+    if options.symmetric:
+        loss = (loss + direction(b, a, None, None)) / 2
+    return loss * ranks / valid.sum(-1).clamp(min=1) if counts_all_ranks and valid is not None else loss
+
+
+class InfoNCE(CrossEntropyOp):
+    name = "info_nce"
+    options_type = Options
+
+    def check(self, inputs: Inputs, options: Options) -> Options:
+        a, negatives = inputs.queries, inputs.negatives
+        check_pairs(inputs, options.ranks)
+        if (inputs.negative_ids is not None) != (inputs.ids is not None and negatives is not None):
+            raise ValueError("negative_ids go with ids and negatives: give all three, or leave negative_ids out")
         if negatives is not None:
-            if negatives.ndim > keys.ndim:
-                keys, (key_ids, key_valid) = keys[:, None], (x if x is None else x[:, None] for x in (ids, valid))
-            keys = torch.cat([keys, negatives], dim=-2)
-            key_ids = None if key_ids is None or negative_ids is None else torch.cat([key_ids, negative_ids], dim=-1)
-            key_valid = None if key_valid is None else F.pad(key_valid, (0, negatives.shape[-2]), value=True)
-        first_negative = 0 if in_batch else queries.shape[-2]
-        if isinstance(temperature, Tensor):  # Autograd takes the gradient of this scaling.
-            queries, keys = _scaled_units(queries, valid, 1 / temperature), _scaled_units(keys, key_valid, 1.0)
-            problem = Problem(key_ids, key_valid, 1.0, False, first_negative)
-        else:
-            problem = Problem(key_ids, key_valid, temperature, True, first_negative)
-        if keys.ndim > queries.ndim:
-            return contrast_privately(queries, keys, problem, reduction, backend)
-        if gather and counted is not None and reduction == "mean":
-            ranks = torch.distributed.get_world_size()
-            return contrast(queries, keys, problem, "sum", backend) * ranks / counted.sum(-1).clamp(min=1)
-        return contrast(queries, keys, problem, reduction, backend)
+            check_floats(a=a, negatives=negatives)
+            tail = (negatives.shape[-2] if negatives.ndim > 1 else 1, a.shape[-1])
+            per_query = [(a.shape[0], *tail)] if a.ndim == 2 and not options.in_batch else []
+            check_shape("negatives", negatives, (*a.shape[:-2], *tail), *per_query)
+            check_optional("negative_ids", inputs.negative_ids, INDICES, a.device, tail[:1], negatives.shape[:-1])
+        temperature = check_common(inputs, options.fixed_temperature, options.reduction)
+        return options._replace(fixed_temperature=temperature)
 
-    loss = one_way(a, b, negatives)
-    return (loss + one_way(b, a, None)) / 2 if symmetric else loss
+    def problem(self, inputs: Inputs, options: Options) -> Problem:
+        a, negatives = inputs.queries, inputs.negatives
+        groups, n_rows = tuple(a.shape[:-2]), a.shape[-2]
+        pairing = Pairing.SYMMETRIC if options.symmetric else Pairing.IN_BATCH if options.in_batch else Pairing.SEPARATE
+        loss_shape = (*groups, n_rows * (2 if options.symmetric else 1)) if options.reduction == "none" else groups
+        if negatives is not None and negatives.ndim > a.ndim:  # Each query is a group, with its own negatives.
+            groups, n_rows = (n_rows,), 1
+        return Problem(
+            pairing=pairing,
+            cosine=True,
+            n_groups=groups[0] if groups else 1,
+            n_rows=n_rows,
+            n_positives=n_rows * options.ranks,
+            n_negatives=0 if negatives is None else negatives.shape[-2],
+            temperature=options.fixed_temperature,
+            reduction=options.reduction,
+            loss_shape=loss_shape,
+        )
+
+    def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
+        sample, options = super().sample(inputs, options, generator)
+        return sample, options._replace(ranks=1)
+
+    def formula(self, inputs: Any, options: Options) -> tuple[Tensor, ...]:
+        a, b, ids, valid = inputs.queries, inputs.positives, inputs.ids, inputs.valid
+        if inputs.negatives is not None:
+            b = torch.cat([b, inputs.negatives], -2)
+            ids = None if ids is None else torch.cat([ids, inputs.negative_ids], -1)
+            valid = None if valid is None else F.pad(valid, (0, inputs.negatives.shape[-2]), value=True)
+        temperature = options.fixed_temperature if inputs.temperature is None else inputs.temperature
+        if options.symmetric and options.reduction == "none":  # The op gives each direction's losses.
+            halves = [reference.info_nce(x, y, temperature, valid, ids, reduction="none") for x, y in ((a, b), (b, a))]
+            return (torch.cat(halves, -1),)
+        flags: dict[str, Any] = {name: getattr(options, name) for name in ("symmetric", "in_batch", "reduction")}
+        return (reference.info_nce(a, b, temperature, valid, ids, **flags),)
 
 
-def _for_each_row(name: str, values: Tensor | None, dtypes: tuple[torch.dtype, ...], rows: Tensor) -> Tensor | None:
-    if values is None:
-        return None
-    check_tensor(name, values, dtypes, rows.device)
-    check_shape(name, values, rows.shape[-2:-1], rows.shape[:-1])
-    return values.expand(rows.shape[:-1])
+OP = InfoNCE()
 
 
-def _check_negatives(negatives: Tensor, a: Tensor, in_batch: bool) -> None:
-    tail = (negatives.shape[-2] if negatives.ndim > 1 else 1, a.shape[-1])
-    private = [(a.shape[0], *tail)] if a.ndim == 2 and not in_batch else []
-    check_shape("negatives", negatives, (*a.shape[:-2], *tail), *private)
-
-
-def _scaled_units(x: Tensor, valid: Tensor | None, length: Tensor | float) -> Tensor:
-    wide = x.to(sum_dtype(x)) if valid is None else x.to(sum_dtype(x)).where(valid.unsqueeze(-1), 0)
-    norms = F.threshold(torch.linalg.vector_norm(wide, dim=-1, keepdim=True), SMALLEST_NORM, math.inf)
-    return (wide * (length / norms)).to(x.dtype)
-
-
-class InfoNCELoss(nn.Module):
+class InfoNCELoss(TemperatureLoss):
     """`info_nce` as a layer. If `learnable`, the temperature is the exponential of its parameter `log_temperature`."""
 
     def __init__(
@@ -131,16 +166,10 @@ class InfoNCELoss(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        check_temperature(temperature)
-        self.temperature, self.symmetric, self.in_batch, self.gather = temperature, symmetric, in_batch, gather
-        self.reduction, self.backend = reduction, backend
-        self.log_temperature = nn.Parameter(torch.empty((), device=device, dtype=dtype)) if learnable else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        if self.log_temperature is not None:
-            nn.init.constant_(self.log_temperature, math.log(self.temperature))
+        super().__init__(temperature, learnable, reduction, backend, device, dtype)
+        self.symmetric = symmetric
+        self.in_batch = in_batch
+        self.gather = gather
 
     def forward(
         self,
@@ -155,7 +184,7 @@ class InfoNCELoss(nn.Module):
         return info_nce(
             a,
             b,
-            self.temperature if self.log_temperature is None else self.log_temperature.exp(),
+            self.current_temperature(),
             symmetric=self.symmetric,
             negatives=negatives,
             in_batch=self.in_batch,
@@ -168,6 +197,4 @@ class InfoNCELoss(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return (
-            f"temperature={self.temperature}, learnable={self.log_temperature is not None}, symmetric={self.symmetric}"
-        )
+        return f"{super().extra_repr()}, symmetric={self.symmetric}"

@@ -6,17 +6,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cross_entropy.reference import reduce
+
 
 def info_nce(
-    a: Tensor, b: Tensor, temperature: float | Tensor = 0.2, valid: Tensor | None = None, ids: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    temperature: float | Tensor = 0.2,
+    valid: Tensor | None = None,
+    ids: Tensor | None = None,
+    *,
+    symmetric: bool = False,
+    in_batch: bool = True,
+    reduction: str = "mean",
 ) -> Tensor:
     """Rows of b past those of a are extra negatives. `valid` and `ids` cover all of b."""
-    logits, n = F.normalize(a, dim=-1) / temperature @ F.normalize(b, dim=-1).mT, a.shape[-2]
-    if ids is not None:
-        is_own = torch.eye(n, b.shape[-2], dtype=torch.bool, device=a.device)
-        logits = logits.masked_fill((ids[..., :n, None] == ids[..., None, :]) & ~is_own, -math.inf)
-    if valid is None:
-        return -torch.log_softmax(logits, dim=-1).diagonal(0, -2, -1).mean(-1)
-    logits = logits.masked_fill(valid[..., :n, None] & ~valid[..., None, :], -math.inf)
+    n, m = a.shape[-2], b.shape[-2]
+    logits = F.normalize(a, dim=-1) / temperature @ F.normalize(b, dim=-1).mT
+    if ids is not None or valid is not None or not in_batch:
+        is_negative = torch.arange(m, device=a.device) >= (0 if in_batch else n)
+        if ids is not None:
+            is_negative = is_negative & (ids[..., :n, None] != ids[..., None, :])
+        if valid is not None:
+            is_negative = is_negative & valid[..., :n, None] & valid[..., None, :]
+        is_positive = torch.eye(n, m, dtype=torch.bool, device=a.device)
+        logits = logits.masked_fill(~(is_negative | is_positive), -math.inf)
     losses = -torch.log_softmax(logits, dim=-1).diagonal(0, -2, -1)
-    return (losses * valid[..., :n]).sum(-1) / valid[..., :n].sum(-1).clamp(min=1)
+    if symmetric:
+        reverse = logits.mT if m == n else logits[..., :n].mT
+        losses = (losses - torch.log_softmax(reverse, dim=-1).diagonal(0, -2, -1)) / 2
+    return reduce(losses, None if valid is None else valid[..., :n], reduction)

@@ -1,17 +1,17 @@
 """Soft assignment to prototypes, fused with the gate that mixes it back in."""
 
-from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..backends import choose_backend, triton_product_obstacle
-from ..checks import check_count, check_shape, matching_floats
-from ..registry import define_op, is_traced
-from . import fallback, reference
-
-BACKENDS = {"triton": triton_product_obstacle}
+from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
+from ..checks import check_count, check_floats, check_shape
+from ..op import Plan, Request
+from ..trial import KernelOp
+from . import reference
+from .fallback import FallbackPlan
+from .inputs import Inputs
 
 
 def intent_fusion(
@@ -25,48 +25,69 @@ def intent_fusion(
         gate_weight: W, [2d, d].
         backend: "torch", "triton", or None for the fastest that can run.
     """
-    x, prototypes, gate_weight = matching_floats(x=x, prototypes=prototypes, gate_weight=gate_weight)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., d] with d ≥ 1, got {list(x.shape)}")
-    dim = x.shape[-1]
-    if prototypes.ndim != 2 or prototypes.shape[0] != dim or prototypes.shape[1] == 0:
-        raise ValueError(f"prototypes must have shape [{dim}, K] with K ≥ 1, got {list(prototypes.shape)}")
-    check_shape("gate_weight", gate_weight, (2 * dim, dim))
-
     if torch.compiler.is_exporting():  # An exported graph must hold standard operators.
         return reference.intent_fusion(x, prototypes, gate_weight)
-    if not is_traced(x) and _implementation(x, backend) is fallback and fallback.is_small(x, prototypes.shape[1]):
-        return reference.intent_fusion(x, prototypes, gate_weight)
-    if prototypes.shape[1] == 1:  # Triton 3.6 makes K = 1 a constant, and then miscompiles the gate. Twice is the same.
-        prototypes = prototypes.expand(dim, 2)
-    rows = x if x.ndim == 2 else x.reshape(-1, dim)
-    h, z = _op(rows.contiguous(), prototypes.contiguous(), gate_weight.contiguous(), backend)
-    return (h, z) if x.ndim == 2 else (h.view(x.shape), z.view(x.shape))
+    return OP(Inputs(x, prototypes, gate_weight), Options(backend))
 
 
-def _implementation(x: Tensor, backend: str | None) -> ModuleType:
-    if choose_backend(backend, x, **BACKENDS) == "torch":
-        return fallback
-    from . import kernel
-
-    return kernel
+class Options(NamedTuple):
+    backend: str | None
 
 
-def _backward(gradients: list[Tensor | None], results: list[Tensor], x: Tensor, *rest: Any) -> list[Tensor]:
-    (grad_h, grad_z), (*weights, backend) = gradients, rest
-    grad_h = torch.zeros_like(x) if grad_h is None else grad_h
-    return _implementation(x, backend).backward(grad_h, grad_z, x, *weights, *results)
+def _triton_obstacle(x: Tensor) -> str | None:
+    spills = Slower("past 128 features the fallback is faster") if x.shape[-1] > 128 else None
+    return triton_row_obstacle(x, max_width=256) or spills
 
 
-_op = define_op(
-    "intent_fusion",
-    "Tensor x, Tensor prototypes, Tensor gate_weight, str? backend",
-    lambda x, prototypes, gate_weight, backend: _implementation(x, backend).forward(x, prototypes, gate_weight),
-    lambda x, prototypes, gate_weight, backend: _implementation(x, backend).allocate(x),
-    _backward,
-    inputs=3,
-    outputs=2,
-)
+BACKENDS = {"triton": _triton_obstacle}
+
+
+class IntentFusionOp(KernelOp):
+    name = "intent_fusion"
+    inputs_type = Inputs
+    options_type = Options
+    n_outputs = 2
+    autocast = Inputs._fields
+
+    def check(self, inputs: Inputs, options: Options) -> Options:
+        x, prototypes, gate_weight = inputs
+        check_floats(x=x, prototypes=prototypes, gate_weight=gate_weight)
+        if x.ndim == 0 or x.shape[-1] == 0:
+            raise ValueError(f"x must have shape [..., d] with d ≥ 1, got {list(x.shape)}")
+        dim = x.shape[-1]
+        if prototypes.ndim != 2 or prototypes.shape[0] != dim or prototypes.shape[1] == 0:
+            raise ValueError(f"prototypes must have shape [{dim}, K] with K ≥ 1, got {list(prototypes.shape)}")
+        check_shape("gate_weight", gate_weight, (2 * dim, dim))
+        return options
+
+    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        return trusted_kernel_plan(self, _triton_obstacle, inputs, options, request) or FallbackPlan(inputs, request)
+
+    def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
+        """h, z, the gate and each row's log-sum-exp."""
+        x = inputs.x
+        return [*(x.new_empty(x.shape) for _ in range(3)), x.new_empty(x.shape[:-1], dtype=torch.float32)]
+
+    def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        from .kernel import KernelPlan
+
+        return KernelPlan(inputs)
+
+    def variant(self, inputs: Inputs, options: Options) -> tuple[int, bool]:
+        dim, intents = inputs.prototypes.shape
+        return dim, intents % 16 == 0
+
+    def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
+        dim, is_aligned = self.variant(inputs, options)
+        shapes = (150, dim), (dim, 144 if is_aligned else 141), (2 * dim, dim)
+        x, prototypes, gate_weight = (torch.randn(shape, generator=generator) for shape in shapes)
+        return Inputs(x, 2 * prototypes / dim**0.5, gate_weight / dim**0.5), options
+
+    def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
+        return reference.intent_fusion(*inputs)
+
+
+OP = IntentFusionOp()
 
 
 class IntentFusion(nn.Module):
@@ -82,8 +103,8 @@ class IntentFusion(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_count("dim", dim, 1)
-        check_count("intents", intents, 1)
+        dim = check_count("dim", dim, 1)
+        intents = check_count("intents", intents, 1)
         self.backend = backend
         self.prototypes = nn.Parameter(torch.empty(dim, intents, device=device, dtype=dtype))
         self.gate_weight = nn.Parameter(torch.empty(2 * dim, dim, device=device, dtype=dtype))

@@ -3,14 +3,25 @@
 x is [N, d], P is [d, K], and W = [Wx; Wz] is [2d, d]. The [N, K] assignment lives only in registers:
 forward keeps each row's log-sum-exp, and backward recomputes the tiles from it. Nothing uses atomics, so
 results repeat bit for bit.
+
+K arrives as a count of units, 16 or 1, from which the compiler knows whether P's rows are aligned. It is never a
+constant: with K = 1 folded in, the ptxas of triton 3.6 and 3.7 builds a wrong gate on Hopper.
 """
+
+import math
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..tiles import LOG2_E, block_of, ceil_div, launch, load_tile, matmul_options, split_loop, store_tile
+from ..launch import Launch, Launcher, Pointer, Workspace, empty_like, kernel
+from ..op import Plan
+from ..tiles import LOG2_E, block_of, ceil_div, choose_tiling, load_tile, matmul_options, split_loop, store_tile
+from .inputs import Inputs
+
+SUM_BLOCK = 512
 
 
 @triton.jit
@@ -19,7 +30,7 @@ def _scores(x: tl.tensor, prototypes: tl.tensor, is_intent: tl.tensor, PRECISION
     return tl.where(is_intent[None, :], tl.dot(x, prototypes, input_precision=PRECISION) * LOG2_E, -float("inf"))
 
 
-@triton.jit
+@kernel
 def fusion_forward(
     x_ptr: tl.tensor,
     prototypes_ptr: tl.tensor,
@@ -28,39 +39,42 @@ def fusion_forward(
     z_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    n_rows: tl.tensor,
-    n_intents: tl.tensor,
+    n_rows: tl.int32,
+    n_intent_units: tl.int32,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OWNED: tl.constexpr,
-    STREAMED: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    INTENT_UNIT: tl.constexpr,
 ) -> None:
-    """A program owns OWNED rows. It streams the prototypes through an online softmax, then the gate's columns."""
-    rows, features = block_of(tl.program_id(0), OWNED), tl.arange(0, WIDTH)
+    """A program owns BLOCK_M rows. It streams the prototypes through an online softmax, then the gate's columns."""
+    n_intents = n_intent_units * INTENT_UNIT
+    rows = block_of(tl.program_id(0), BLOCK_M)
+    features = tl.arange(0, BLOCK_D)
     is_row, is_feature = rows < n_rows, features < DIM
     x = load_tile(x_ptr, rows, is_row, features, DIM)
 
-    peak = tl.full([OWNED], -float("inf"), tl.float32)
-    mass = tl.zeros([OWNED], tl.float32)
-    mix = tl.zeros([OWNED, WIDTH], tl.float32)
-    for start in tl.range(0, n_intents, STREAMED, num_stages=STAGES):
-        intents = start + tl.arange(0, STREAMED)
+    row_max = tl.full([BLOCK_M], -float("inf"), tl.float32)
+    sum_exp = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for start in tl.range(0, n_intents, BLOCK_N, num_stages=STAGES):
+        intents = start + tl.arange(0, BLOCK_N)
         prototypes = load_tile(prototypes_ptr, features, is_feature, intents, n_intents)
         scores = _scores(x, prototypes, intents < n_intents, PRECISION)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        mass = mass * decay + tl.sum(weights, 1)
-        mix = tl.dot(weights.to(x.dtype), tl.trans(prototypes), mix * decay[:, None], input_precision=PRECISION)
-        peak = new_peak
-    z = (mix / mass[:, None]).to(x.dtype)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
+        sum_exp = sum_exp * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(x.dtype), tl.trans(prototypes), acc * decay[:, None], input_precision=PRECISION)
+        row_max = new_max
+    z = (acc / sum_exp[:, None]).to(x.dtype)
     store_tile(z_ptr, rows, is_row, features, DIM, z)
-    tl.store(lse_ptr + rows, peak + tl.log2(mass), is_row)
+    tl.store(lse_ptr + rows, row_max + tl.log2(sum_exp), is_row)
 
     # A wide W does not fit shared memory, so it goes by in column blocks, and slices of x and z are read back.
-    COLUMNS: tl.constexpr = min(WIDTH, STREAMED)
-    if COLUMNS < WIDTH:
+    COLUMNS: tl.constexpr = min(BLOCK_D, BLOCK_N)
+    if COLUMNS < BLOCK_D:
         tl.debug_barrier()
     for start in tl.range(0, DIM, COLUMNS, num_stages=1):
         columns = start + tl.arange(0, COLUMNS)
@@ -68,13 +82,13 @@ def fusion_forward(
         weight_z = load_tile(weight_ptr + DIM * DIM, features, is_feature, columns, DIM)
         gate = tl.dot(x, weight_x, input_precision=PRECISION)
         gate = tl.sigmoid(tl.dot(z, weight_z, gate, input_precision=PRECISION))
-        x_part = x if COLUMNS == WIDTH else load_tile(x_ptr, rows, is_row, columns, DIM)
-        z_part = z if COLUMNS == WIDTH else load_tile(z_ptr, rows, is_row, columns, DIM)
+        x_part = x if COLUMNS == BLOCK_D else load_tile(x_ptr, rows, is_row, columns, DIM)
+        z_part = z if COLUMNS == BLOCK_D else load_tile(z_ptr, rows, is_row, columns, DIM)
         store_tile(gate_ptr, rows, is_row, columns, DIM, gate)
         store_tile(h_ptr, rows, is_row, columns, DIM, x_part.to(tl.float32) + gate * z_part.to(tl.float32))
 
 
-@triton.jit
+@kernel
 def fusion_backward_rows(
     x_ptr: tl.tensor,
     prototypes_ptr: tl.tensor,
@@ -85,154 +99,212 @@ def fusion_backward_rows(
     grad_h_ptr: tl.tensor,
     grad_z_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
-    into_gate_ptr: tl.tensor,
-    into_z_ptr: tl.tensor,
+    grad_gate_logits_ptr: tl.tensor,
+    total_grad_z_ptr: tl.tensor,
     delta_ptr: tl.tensor,
-    n_rows: tl.tensor,
-    n_intents: tl.tensor,
+    n_grad_z_rows: tl.int32,
+    n_rows: tl.int32,
+    n_intent_units: tl.int32,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OWNED: tl.constexpr,
-    STREAMED: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    INTENT_UNIT: tl.constexpr,
 ) -> None:
-    """A program owns OWNED rows. It writes their gradient, and what flows into the gate's logits and into z.
+    """A program owns BLOCK_M rows. It writes their gradient, and those of the gate's logits and of z.
 
-    `delta` is each row's Σ into_z ⊙ z, which softmax's backward subtracts.
+    `delta` is each row's Σ grad_z ⊙ z, which softmax's backward subtracts.
     """
-    rows, features = block_of(tl.program_id(0), OWNED), tl.arange(0, WIDTH)
+    n_intents = n_intent_units * INTENT_UNIT
+    rows = block_of(tl.program_id(0), BLOCK_M)
+    features = tl.arange(0, BLOCK_D)
     is_row, is_feature = rows < n_rows, features < DIM
     dtype = x_ptr.dtype.element_ty
 
     grad_x = load_tile(grad_h_ptr, rows, is_row, features, DIM).to(tl.float32)
-    into_z = grad_x * load_tile(gate_ptr, rows, is_row, features, DIM).to(tl.float32)
-    if grad_z_ptr is not None:
-        into_z += load_tile(grad_z_ptr, rows, is_row, features, DIM).to(tl.float32)
-    COLUMNS: tl.constexpr = min(WIDTH, STREAMED)
+    grad_z = grad_x * load_tile(gate_ptr, rows, is_row, features, DIM).to(tl.float32)
+    grad_z += load_tile(grad_z_ptr, rows, rows < n_grad_z_rows, features, DIM).to(tl.float32)
+    COLUMNS: tl.constexpr = min(BLOCK_D, BLOCK_N)
     for start in tl.range(0, DIM, COLUMNS, num_stages=1):
         columns = start + tl.arange(0, COLUMNS)
         gate = load_tile(gate_ptr, rows, is_row, columns, DIM).to(tl.float32)
-        into_gate = gate * (1 - gate) * load_tile(grad_h_ptr, rows, is_row, columns, DIM).to(tl.float32)
-        into_gate = (into_gate * load_tile(z_ptr, rows, is_row, columns, DIM).to(tl.float32)).to(dtype)
-        store_tile(into_gate_ptr, rows, is_row, columns, DIM, into_gate)
+        grad_gate_logits = gate * (1 - gate) * load_tile(grad_h_ptr, rows, is_row, columns, DIM).to(tl.float32)
+        grad_gate_logits = (grad_gate_logits * load_tile(z_ptr, rows, is_row, columns, DIM).to(tl.float32)).to(dtype)
+        store_tile(grad_gate_logits_ptr, rows, is_row, columns, DIM, grad_gate_logits)
         weight_x = load_tile(weight_ptr, features, is_feature, columns, DIM)
         weight_z = load_tile(weight_ptr + DIM * DIM, features, is_feature, columns, DIM)
-        grad_x = tl.dot(into_gate, tl.trans(weight_x), grad_x, input_precision=PRECISION)
-        into_z = tl.dot(into_gate, tl.trans(weight_z), into_z, input_precision=PRECISION)
-    into_z = into_z.to(dtype)
-    delta = tl.sum(into_z.to(tl.float32) * load_tile(z_ptr, rows, is_row, features, DIM).to(tl.float32), 1)
-    store_tile(into_z_ptr, rows, is_row, features, DIM, into_z)
+        grad_x = tl.dot(grad_gate_logits, tl.trans(weight_x), grad_x, input_precision=PRECISION)
+        grad_z = tl.dot(grad_gate_logits, tl.trans(weight_z), grad_z, input_precision=PRECISION)
+    grad_z = grad_z.to(dtype)
+    delta = tl.sum(grad_z.to(tl.float32) * load_tile(z_ptr, rows, is_row, features, DIM).to(tl.float32), 1)
+    store_tile(total_grad_z_ptr, rows, is_row, features, DIM, grad_z)
     tl.store(delta_ptr + rows, delta, is_row)
 
     x = load_tile(x_ptr, rows, is_row, features, DIM)
     lse = tl.load(lse_ptr + rows, is_row, other=0.0)
-    for start in tl.range(0, n_intents, STREAMED, num_stages=STAGES):
-        intents = start + tl.arange(0, STREAMED)
+    for start in tl.range(0, n_intents, BLOCK_N, num_stages=STAGES):
+        intents = start + tl.arange(0, BLOCK_N)
         prototypes = load_tile(prototypes_ptr, features, is_feature, intents, n_intents)
         assignment = tl.exp2(_scores(x, prototypes, intents < n_intents, PRECISION) - lse[:, None])
-        into_scores = assignment * (tl.dot(into_z, prototypes, input_precision=PRECISION) - delta[:, None])
-        grad_x = tl.dot(into_scores.to(dtype), tl.trans(prototypes), grad_x, input_precision=PRECISION)
+        grad_scores = assignment * (tl.dot(grad_z, prototypes, input_precision=PRECISION) - delta[:, None])
+        grad_x = tl.dot(grad_scores.to(dtype), tl.trans(prototypes), grad_x, input_precision=PRECISION)
     store_tile(grad_x_ptr, rows, is_row, features, DIM, grad_x)
 
 
-@triton.jit
+@kernel
 def fusion_backward_weights(
     x_ptr: tl.tensor,
     prototypes_ptr: tl.tensor,
     z_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    into_gate_ptr: tl.tensor,
-    into_z_ptr: tl.tensor,
+    grad_gate_logits_ptr: tl.tensor,
+    total_grad_z_ptr: tl.tensor,
     delta_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
-    n_rows: tl.tensor,
-    n_intents: tl.tensor,
-    span: tl.tensor,
+    parts_ptr: tl.tensor,
+    n_rows: tl.int32,
+    n_intent_units: tl.int32,
+    steps: tl.int32,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OWNED: tl.constexpr,
-    STREAMED: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    INTENT_UNIT: tl.constexpr,
 ) -> None:
-    """A program owns OWNED columns of P, Wx or Wz, and sums their gradient over one span of rows.
+    """A program owns BLOCK_M columns of P, Wx or Wz, and sums their gradient over one part of the rows.
 
-    Each span has a line of `partial`, which holds the three gradients one after the other. Tiles are
+    Each part has a line of `parts`, which holds the three gradients one after the other. Tiles are
     transposed, so that the assignment is a product's left operand, which can stay in registers.
     """
+    n_intents = n_intent_units * INTENT_UNIT
     block, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    features = tl.arange(0, WIDTH)
+    features = tl.arange(0, BLOCK_D)
     is_feature = features < DIM
-    first, last = part * span, tl.minimum(part * span + span, n_rows)
-    partial_ptr += part * DIM * (n_intents + 2 * DIM)
-    total = tl.zeros([OWNED, WIDTH], tl.float32)
+    first = part * steps * BLOCK_N
+    last = tl.minimum(first + steps * BLOCK_N, n_rows)
+    parts_ptr += part * DIM * (n_intents + 2 * DIM)
+    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
 
-    intent_blocks = tl.cdiv(n_intents, OWNED)
+    intent_blocks = tl.cdiv(n_intents, BLOCK_M)
     if block < intent_blocks:
-        intents = block * OWNED + tl.arange(0, OWNED)
+        intents = block * BLOCK_M + tl.arange(0, BLOCK_M)
         prototypes = tl.trans(load_tile(prototypes_ptr, features, is_feature, intents, n_intents))
-        for start in tl.range(first, last, STREAMED, num_stages=STAGES):
-            rows = start + tl.arange(0, STREAMED)
+        for start in tl.range(first, last, BLOCK_N, num_stages=STAGES):
+            rows = start + tl.arange(0, BLOCK_N)
             x = load_tile(x_ptr, rows, rows < last, features, DIM)
-            into_z = load_tile(into_z_ptr, rows, rows < last, features, DIM)
+            grad_z = load_tile(total_grad_z_ptr, rows, rows < last, features, DIM)
             lse = tl.load(lse_ptr + rows, rows < last, other=0.0)
             delta = tl.load(delta_ptr + rows, rows < last, other=0.0)
             # Lanes past K may overflow. They mix with no other lane, and are not stored.
             assignment = tl.exp2(tl.dot(prototypes, tl.trans(x), input_precision=PRECISION) * LOG2_E - lse[None, :])
-            total = tl.dot(assignment.to(x.dtype), into_z, total, input_precision=PRECISION)
-            into_scores = assignment * (
-                tl.dot(prototypes, tl.trans(into_z), input_precision=PRECISION) - delta[None, :]
+            acc = tl.dot(assignment.to(x.dtype), grad_z, acc, input_precision=PRECISION)
+            grad_scores = assignment * (
+                tl.dot(prototypes, tl.trans(grad_z), input_precision=PRECISION) - delta[None, :]
             )
-            total = tl.dot(into_scores.to(x.dtype), x, total, input_precision=PRECISION)
-        store_tile(partial_ptr, features, is_feature, intents, n_intents, tl.trans(total))
+            acc = tl.dot(grad_scores.to(x.dtype), x, acc, input_precision=PRECISION)
+        store_tile(parts_ptr, features, is_feature, intents, n_intents, tl.trans(acc))
     else:
         half = (block - intent_blocks) % 2
-        columns = (block - intent_blocks) // 2 * OWNED + tl.arange(0, OWNED)
+        columns = (block - intent_blocks) // 2 * BLOCK_M + tl.arange(0, BLOCK_M)
         source_ptr = x_ptr if half == 0 else z_ptr
-        for start in range(first, last, STREAMED):
-            rows = start + tl.arange(0, STREAMED)
+        for start in range(first, last, BLOCK_N):
+            rows = start + tl.arange(0, BLOCK_N)
             source = load_tile(source_ptr, rows, rows < last, features, DIM)
-            into_gate = load_tile(into_gate_ptr, rows, rows < last, columns, DIM)
-            total = tl.dot(tl.trans(into_gate), source, total, input_precision=PRECISION)
-        store_tile(partial_ptr + DIM * (n_intents + half * DIM), features, is_feature, columns, DIM, tl.trans(total))
+            grad_gate_logits = load_tile(grad_gate_logits_ptr, rows, rows < last, columns, DIM)
+            acc = tl.dot(tl.trans(grad_gate_logits), source, acc, input_precision=PRECISION)
+        store_tile(parts_ptr + DIM * (n_intents + half * DIM), features, is_feature, columns, DIM, tl.trans(acc))
 
 
-def allocate(x: Tensor) -> list[Tensor]:
-    """h, z, the gate and each row's log-sum-exp."""
-    return [*(torch.empty_like(x) for _ in range(3)), x.new_empty(x.shape[0], dtype=torch.float32)]
+@kernel
+def fusion_sum_parts(
+    parts_ptr: tl.tensor,
+    grad_prototypes_ptr: tl.tensor,
+    grad_weight_ptr: tl.tensor,
+    n_parts: tl.int32,
+    n_intent_units: tl.int32,
+    DIM: tl.constexpr,
+    INTENT_UNIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program owns BLOCK elements of the weights' gradients, and adds up their parts."""
+    prototype_size = n_intent_units.to(tl.int64) * (INTENT_UNIT * DIM)
+    size = prototype_size + 2 * DIM * DIM
+    elements = block_of(tl.program_id(0), BLOCK)
+    acc = tl.zeros([BLOCK], tl.float32)
+    for part in tl.range(n_parts, loop_unroll_factor=4):
+        acc += tl.load(parts_ptr + part * size + elements, elements < size, other=0.0)
+    gradient = acc.to(grad_weight_ptr.dtype.element_ty)
+    is_prototype = elements < prototype_size
+    tl.store(grad_prototypes_ptr + elements, gradient, is_prototype)
+    tl.store(grad_weight_ptr + (elements - prototype_size), gradient, ~is_prototype & (elements < size))
 
 
-def forward(x: Tensor, prototypes: Tensor, gate_weight: Tensor) -> list[Tensor]:
-    n_rows, options, results = x.shape[0], matmul_options(x), allocate(x)
-    grid = (ceil_div(n_rows, options["OWNED"]),)
-    launch(fusion_forward, grid, x, prototypes, gate_weight, *results, n_rows, prototypes.shape[1], **options)
-    return results
+class KernelPlan(Plan):
+    def __init__(self, inputs: Inputs) -> None:
+        x, (dim, n_intents) = inputs.x, inputs.prototypes.shape
+        self.rows_shape, self.device = x.shape[:-1], x.device
+        n_rows = math.prod(self.rows_shape)
+        tiling = choose_tiling(x, long_stream=False)
+        row_blocks = ceil_div(n_rows, tiling.block_m)
+        column_blocks = ceil_div(n_intents, tiling.block_m) + 2 * ceil_div(dim, tiling.block_m)
+        split = split_loop(n_rows, tiling.block_n, column_blocks, x.device)
+        weight_elements = dim * (n_intents + 2 * dim)
+        intent_unit = 1 if n_intents % 16 else 16
 
+        self.scratch = Workspace("scratch", x.device)
+        names = ("x", "prototypes", "h", "z", "gate", "grad_h", "grad_z", "grad_x", "grad_prototypes", "grad_weight")
+        arguments = matmul_options(x, tiling) | {f"{name}_ptr": Pointer(name, x.dtype) for name in names}
+        arguments |= {
+            "weight_ptr": Pointer("gate_weight", x.dtype),
+            "lse_ptr": Pointer("lse", torch.float32),
+            "grad_gate_logits_ptr": self.scratch.reserve(n_rows * dim, x.dtype),
+            "total_grad_z_ptr": self.scratch.reserve(n_rows * dim, x.dtype),
+            "delta_ptr": self.scratch.reserve(n_rows),
+            "parts_ptr": self.scratch.reserve(split.parts * weight_elements),
+            "n_rows": n_rows,
+            "n_intent_units": n_intents // intent_unit,
+            "n_parts": split.parts,
+            "steps": split.steps,
+            "INTENT_UNIT": intent_unit,
+            "BLOCK": SUM_BLOCK,
+        }
+        weight_launches = [
+            Launch(fusion_backward_weights, (column_blocks, split.parts), arguments),
+            Launch(fusion_sum_parts, (ceil_div(weight_elements, SUM_BLOCK),), arguments),
+        ]
 
-def backward(
-    grad_h: Tensor,
-    grad_z: Tensor | None,
-    x: Tensor,
-    prototypes: Tensor,
-    gate_weight: Tensor,
-    z: Tensor,
-    gate: Tensor,
-    lse: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of x, the prototypes and the gate's weight."""
-    (n_rows, dim), n_intents, options = x.shape, prototypes.shape[1], matmul_options(x)
-    owned = options["OWNED"]
-    grad_x = torch.empty_like(x)
-    incoming = (grad_h.contiguous(), None if grad_z is None else grad_z.contiguous())
-    flows = (torch.empty_like(x), torch.empty_like(x), torch.empty_like(lse))
-    arguments = (x, prototypes, gate_weight, z, gate, lse, *incoming, grad_x, *flows, n_rows, n_intents)
-    launch(fusion_backward_rows, (ceil_div(n_rows, owned),), *arguments, **options)
+        def backward(has_grad_z: bool) -> Launcher:
+            rows = Launch(fusion_backward_rows, (row_blocks,), arguments | {"n_grad_z_rows": n_rows * has_grad_z})
+            return Launcher(x.device, [rows, *weight_launches])
 
-    blocks = ceil_div(n_intents, owned) + 2 * ceil_div(dim, owned)
-    parts, span = split_loop(n_rows, options["STREAMED"], blocks, x.device)
-    partial = lse.new_empty(parts, dim * (n_intents + 2 * dim))
-    sizes = (n_rows, n_intents, span)
-    launch(fusion_backward_weights, (blocks, parts), x, prototypes, z, lse, *flows, partial, *sizes, **options)
-    grad_prototypes, grad_weight = partial.sum(0).to(x.dtype).split([dim * n_intents, 2 * dim * dim])
-    return grad_x, grad_prototypes.view_as(prototypes), grad_weight.view_as(gate_weight)
+        self.launch_forward = Launcher(x.device, [Launch(fusion_forward, (row_blocks,), arguments)])
+        self.launch_backward, self.launch_backward_of_h = backward(has_grad_z=True), backward(has_grad_z=False)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        h = empty_like(inputs.x)
+        z, gate = torch.empty_like(h), torch.empty_like(h)
+        lse = torch.empty(self.rows_shape, dtype=torch.float32, device=self.device)
+        self.launch_forward(inputs, h=h, z=z, gate=gate, lse=lse)
+        return h, z, gate, lse
+
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]) -> Inputs:
+        z, gate, lse = saved
+        grad_h, grad_z = grad_outputs
+        gradients = Inputs(empty_like(inputs.x), empty_like(inputs.prototypes), empty_like(inputs.gate_weight))
+        launch = self.launch_backward_of_h if grad_z is None else self.launch_backward
+        launch(
+            inputs,
+            scratch=self.scratch.allocate(),
+            z=z,
+            gate=gate,
+            lse=lse,
+            grad_h=torch.zeros_like(z) if grad_h is None else grad_h,
+            grad_z=z if grad_z is None else grad_z,  # It is not read then.
+            grad_x=gradients.x,
+            grad_prototypes=gradients.prototypes,
+            grad_weight=gradients.gate_weight,
+        )
+        return gradients

@@ -1,16 +1,17 @@
 """Randomly perturbed views of embeddings, all at once."""
 
-import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends import choose_backend, triton_row_obstacle
-from ..checks import FLOATS, check_count, check_shape, check_tensor
+from ..backends import triton_row_obstacle, trusted_kernel_plan
+from ..checks import FLOATS, check_count, check_number, check_shape, check_tensor
+from ..op import Gradients, Plan, Request
 from ..precision import sum_dtype
-from ..registry import is_traced, register
-from . import fallback
+from ..trial import KernelOp
+from . import fallback, reference
 
 BACKENDS = {"triton": triton_row_obstacle}
 
@@ -32,44 +33,77 @@ def perturb(
         noise: ξ itself, [views, ..., d], in place of a draw.
         backend: "torch", "triton", or None for the fastest that can run.
     """
-    check_tensor("x", x, FLOATS, None)
-    check_count("views", views, 1)
-    if x.ndim == 0:
-        raise ValueError("x must have shape [..., d], got a scalar")
-    if not isinstance(epsilon, int | float) or not 0 <= epsilon < math.inf:
-        raise ValueError(f"epsilon must be a number of at least 0, got {epsilon!r}")
     if noise is None:
-        options: dict[str, Any] = {} if generator is None else {"generator": generator}
-        noise = torch.randn((views, *x.shape), device=x.device, dtype=sum_dtype(x), **options)
-    else:
+        check_tensor("x", x, FLOATS, None)
+        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        noise = torch.randn((check_count("views", views, 1), *x.shape), device=x.device, dtype=sum_dtype(x), **source)
+    elif getattr(noise, "requires_grad", False):
+        noise = noise.detach()
+    return OP(Inputs(x, noise), Options(epsilon, views, backend))
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    noise: Tensor
+
+
+class Options(NamedTuple):
+    epsilon: float
+    views: int
+    backend: str | None
+
+
+class PerturbPlan(Plan):
+    second_order = True
+    saves_inputs = False
+
+    def __init__(self, make_views: Callable[[Inputs], Tensor]) -> None:
+        self.make_views = make_views
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor]:
+        return (self.make_views(inputs),)
+
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
+        (grad_views,) = grad_outputs
+        return grad_views.sum(0), None  # The step has no gradient.
+
+
+class PerturbOp(KernelOp):
+    name = "perturb"
+    inputs_type = Inputs
+    options_type = Options
+
+    def check(self, inputs: Inputs, options: Options) -> Options:
+        x, noise = inputs
+        check_tensor("x", x, FLOATS, None)
+        if x.ndim == 0:
+            raise ValueError("x must have shape [..., d], got a scalar")
+        views = check_count("views", options.views, 1)
         check_tensor("noise", noise, FLOATS, x.device)
         check_shape("noise", noise, (views, *x.shape))
-    arguments = (x, noise.detach(), float(epsilon), backend)
-    return _operator(*arguments)[0] if is_traced(x) else _Perturb.apply(*arguments)
+        return Options(check_number("epsilon", options.epsilon), views, options.backend)
+
+    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        plan = trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request)
+        return plan or PerturbPlan(lambda inputs: fallback.forward(inputs.x, options.epsilon, inputs.noise))
+
+    def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
+        return [inputs.x.new_empty(inputs.noise.shape)]
+
+    def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        from .kernel import Views
+
+        return PerturbPlan(Views(inputs, options.epsilon))
+
+    def variant(self, inputs: Inputs, options: Options) -> tuple[int]:
+        return (inputs.x.shape[-1],)
+
+    def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
+        x, *noise = torch.randn(3, 50, max(inputs.x.shape[-1], 1), generator=generator)
+        return Inputs(x, torch.stack(noise)), options._replace(epsilon=x.shape[-1] ** 0.5, views=2)
+
+    def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
+        return (reference.perturb(inputs.x, options.epsilon, inputs.noise),)
 
 
-def _forward(x: Tensor, noise: Tensor, epsilon: float, backend: str | None) -> list[Tensor]:
-    if choose_backend(backend, x, **BACKENDS) == "torch":
-        return [fallback.forward(x, epsilon, noise.contiguous())]
-    from . import kernel
-
-    return [kernel.forward(x.contiguous(), epsilon, noise.contiguous())]
-
-
-class _Perturb(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        return _forward(*arguments)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad_views: Tensor) -> tuple[Tensor | None, ...]:
-        return grad_views.sum(0), None, None, None  # The step has no gradient.
-
-
-_operator = register(
-    "perturb",
-    "Tensor x, Tensor noise, float epsilon, str? backend",
-    _forward,
-    lambda x, noise, *_: [x.new_empty(noise.shape)],
-)
-_operator.register_autograd(lambda ctx, gradients: _Perturb.backward(ctx, *gradients))
+OP = PerturbOp()

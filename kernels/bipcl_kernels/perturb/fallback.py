@@ -6,5 +6,5 @@ from torch import Tensor
 
 def forward(x: Tensor, epsilon: float, noise: Tensor) -> Tensor:
     length = torch.linalg.vector_norm(noise, dim=-1, keepdim=True).clamp_(min=1e-12)
-    steps = torch.mul(noise, epsilon / length, out=torch.empty_like(noise, dtype=x.dtype))
-    return torch.addcmul(x, steps, x.sign(), out=steps)
+    directions = torch.div(noise, length, out=x.new_empty(noise.shape))
+    return torch.addcmul(x, directions, x.sign(), value=epsilon, out=directions)

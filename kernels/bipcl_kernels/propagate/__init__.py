@@ -1,15 +1,17 @@
 """Repeated multiplication by a constant sparse matrix."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..backends import choose_backend, cusparse_obstacle, triton_obstacle
 from ..checks import FLOATS, INDICES, check_count, check_range, check_tensor
+from ..op import Gradients, Plan, Request, is_traced
 from ..precision import without_autocast
-from ..registry import is_traced, register
+from ..trial import KernelOp, passes_trial
+from . import reference
 from .graph import CsrGraph
 from .hops import Hop, plan_hop, plan_picking
 
@@ -38,44 +40,30 @@ def propagate(
     """
     if not isinstance(graph, CsrGraph):
         raise TypeError(f"graph must be a CsrGraph (see CsrGraph.from_scipy), got {type(graph).__name__}")
-    check_tensor("x", x, FLOATS, None if getattr(x, "is_meta", False) else graph.device)
-    check_count("hops", hops, 0)
-    if x.ndim != 2 or x.shape[0] != graph.shape[1] or x.shape[1] == 0:
-        raise ValueError(f"x must have shape [{graph.shape[1]}, d] with d ≥ 1, got {list(x.shape)}")
-    if hops > 1 and graph.shape[0] != graph.shape[1]:
-        raise ValueError(f"{hops} hops need a square graph, got shape {list(graph.shape)}")
-    if rows is not None:
-        check_tensor("rows", rows, INDICES, x.device)
-        if rows.ndim != 1:
-            raise ValueError(f"rows must have shape [R], got {list(rows.shape)}")
+    options = Options(graph.shape[1], hops, check_rows, backend)
     if is_traced(x):
-        arrays = [array.to(x.device) for array in (graph.offsets, graph.columns, graph.values)]
-        return _operator(x, rows, *arrays, graph.shape[1], hops, False, check_rows, backend)[0]
-    return _Propagate.apply(x, rows, _plan(graph, x, hops, rows, check_rows, backend))
+        return OP(
+            Inputs(x, rows, *(array.to(x.device) for array in (graph.offsets, graph.columns, graph.values))), options
+        )
+    # An eager call hands over the graph itself, with its cached transpose. A plan would have to look it up.
+    inputs = Inputs(x, rows, graph.offsets, graph.columns, graph.values)
+    route: Any = OP.plan(inputs, options)
+    return OP.run(route.over(graph, rows), inputs)
 
 
-def _plan(
-    graph: CsrGraph, x: Tensor, hops: int, rows: Tensor | None, check_rows: bool, backend: str | None
-) -> list[Hop]:
-    size = graph.shape[0 if hops else 1]
-    if rows is not None and check_rows:
-        check_range("rows", rows, size)
-    full = choose_backend(backend, x, **BACKENDS)
-    if hops == 0:
-        return [plan_picking(rows, size)]
-    last = full if rows is None else choose_backend(backend, x, **ROW_BACKENDS)
-    return [plan_hop(graph, None, full)] * (hops - 1) + [plan_hop(graph, rows, last)]
+class Inputs(NamedTuple):
+    x: Tensor
+    rows: Tensor | None = None
+    offsets: Any = None
+    columns: Any = None
+    values: Any = None
 
 
-def _transposed(plan: list[Hop]) -> list[Hop]:
-    return [Hop(hop.backward, hop.forward) for hop in reversed(plan)]
-
-
-def _follow(plan: list[Hop], x: Tensor) -> Tensor:
-    with without_autocast(x):
-        for hop in plan:
-            x = hop.forward(x.contiguous())
-    return x
+class Options(NamedTuple):
+    n_columns: int
+    hops: int
+    check_rows: bool
+    backend: str | None
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
@@ -96,51 +84,110 @@ BACKENDS = {"cusparse": _cusparse_obstacle, "triton": _triton_obstacle}
 ROW_BACKENDS = dict(reversed(BACKENDS.items()))
 
 
-class _Propagate(torch.autograd.Function):
-    """The op is linear, so its backward is the op again, transposed. That gives gradients of every order."""
+class Walk(Plan):
+    """The hops of one call. They are linear, so backward is their transposes, which gives gradients of every order."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor | None, plan: list[Hop]) -> Tensor:
-        ctx.save_for_backward(rows)  # So that autograd notices if they change.
-        ctx.plan = plan
-        return _follow(plan, x)
+    second_order = True
+    saves_inputs = False
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Propagate.apply(gradient, *ctx.saved_tensors, _transposed(ctx.plan)), None, None
+    def __init__(self, hops: list[Hop]) -> None:
+        self.hops = hops
 
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        x = inputs.x
+        with without_autocast():
+            for hop in self.hops:
+                x = hop.forward(x.contiguous())
+        return x, inputs.rows  # The rows are saved so that autograd notices if they change.
 
-def _run(x: Tensor, rows: Tensor | None, offsets: Tensor, columns: Tensor, values: Tensor, *rest: Any) -> list[Tensor]:
-    width, hops, transposed, check_rows, backend = rest
-    graph = CsrGraph.holding(offsets, columns, values, (len(offsets) - 1, width))
-    plan = _plan(graph, x, hops, rows, check_rows, backend)
-    return [_follow(_transposed(plan) if transposed else plan, x)]
-
-
-def _allocate(x: Tensor, rows: Tensor | None, offsets: Tensor, *rest: Any) -> list[Tensor]:
-    width, hops, transposed = rest[2:5]
-    height = rows.shape[0] if rows is not None else offsets.shape[0] - 1 if hops else width
-    return [x.new_empty(width if transposed else height, x.shape[1])]
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
+        back = Walk([Hop(hop.backward, hop.forward) for hop in reversed(self.hops)])
+        incoming = Inputs(*grad_outputs, *saved)
+        if torch.is_grad_enabled():
+            return Inputs(OP.run(back, incoming))
+        grad_x, _ = back.forward(incoming)
+        return Inputs(grad_x)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[1:5])
-    ctx.options = inputs[5:]
+class Route(Plan):
+    """Which backend takes which hop. What a hop multiplies depends on the call's graph and rows."""
+
+    def __init__(self, options: Options, full_backend: str, last_backend: str) -> None:
+        self.options = options
+        self.full_backend = full_backend
+        self.last_backend = last_backend
+
+    def over(self, graph: CsrGraph, rows: Tensor | None, checks_rows: bool = True) -> Walk:
+        n_hops = self.options.hops
+        size = graph.shape[0 if n_hops else 1]
+        if rows is not None and self.options.check_rows and checks_rows:
+            check_range("rows", rows, size)
+        if n_hops == 0:
+            return Walk([plan_picking(rows, size)])
+        full_hops = [plan_hop(graph, None, self.full_backend)] * (n_hops - 1) if n_hops > 1 else []
+        return Walk([*full_hops, plan_hop(graph, rows, self.last_backend)])
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor]:
+        result, _ = self.over(self._graph(inputs), inputs.rows).forward(inputs)
+        return (result,)
+
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
+        return self.over(self._graph(inputs), inputs.rows, checks_rows=False).backward(inputs, saved, grad_outputs)
+
+    def _graph(self, inputs: Inputs) -> CsrGraph:
+        shape = (len(inputs.offsets) - 1, self.options.n_columns)
+        return CsrGraph.holding(inputs.offsets, inputs.columns, inputs.values, shape)
 
 
-def _go_back(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    width, hops, transposed, _, backend = ctx.options
-    return *_operator(*gradients, *ctx.saved_tensors, width, hops, not transposed, False, backend), *[None] * 9
+class PropagateOp(KernelOp):
+    name = "propagate"
+    inputs_type = Inputs
+    options_type = Options
+
+    def check(self, inputs: Inputs, options: Options) -> Options:
+        x, rows, shape = inputs.x, inputs.rows, [inputs.offsets.shape[0] - 1, options.n_columns]
+        check_tensor("x", x, FLOATS, inputs.values.device)
+        hops = check_count("hops", options.hops, 0)
+        if x.ndim != 2 or x.shape[0] != options.n_columns or x.shape[1] == 0:
+            raise ValueError(f"x must have shape [{options.n_columns}, d] with d ≥ 1, got {list(x.shape)}")
+        if hops > 1 and shape[0] != shape[1]:
+            raise ValueError(f"{hops} hops need a square graph, got shape {shape}")
+        if rows is not None:
+            check_tensor("rows", rows, INDICES, x.device)
+            if rows.ndim != 1:
+                raise ValueError(f"rows must have shape [R], got {list(rows.shape)}")
+        return options._replace(hops=hops)
+
+    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        full = choose_backend(options.backend, inputs.x, **BACKENDS)
+        last = full if inputs.rows is None else choose_backend(options.backend, inputs.x, **ROW_BACKENDS)
+        if options.backend is None and last == "triton" and not passes_trial(self, inputs, options, request):
+            last = full = "torch" if full == "triton" else full
+        return Route(options, full, last)
+
+    def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
+        height = inputs.offsets.shape[0] - 1 if options.hops else options.n_columns
+        return [inputs.x.new_empty(height if inputs.rows is None else inputs.rows.shape[0], inputs.x.shape[1])]
+
+    def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        return Route(options, "triton", "triton")
+
+    def variant(self, inputs: Inputs, options: Options) -> tuple[int]:
+        return (inputs.x.shape[1],)
+
+    def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
+        size = 40
+        graph = CsrGraph.from_torch(torch.rand(size, size, generator=generator).triu() / 6)
+        x = torch.randn(size, inputs.x.shape[1], generator=generator)
+        rows = torch.randint(size, (30,), generator=generator)
+        return Inputs(x, rows, graph.offsets, graph.columns, graph.values), options._replace(n_columns=size, hops=1)
+
+    def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
+        graph = CsrGraph(inputs.offsets, inputs.columns, inputs.values, (options.n_columns,) * 2)
+        return (reference.propagate(graph.to_torch().to_dense().to(inputs.x.dtype), inputs.x, 1, inputs.rows),)
 
 
-_operator = register(
-    "propagate",
-    "Tensor x, Tensor? rows, Tensor offsets, Tensor columns, Tensor values, SymInt width, SymInt hops, "
-    "bool transposed, bool check_rows, str? backend",
-    _run,
-    _allocate,
-)
-_operator.register_autograd(_go_back, setup_context=_keep)
+OP = PropagateOp()
 
 
 class GraphPropagation(nn.Module):
@@ -148,8 +195,9 @@ class GraphPropagation(nn.Module):
 
     def __init__(self, graph: CsrGraph, hops: int = 2, *, backend: str | None = None) -> None:
         super().__init__()
-        check_count("hops", hops, 0)
-        self.graph, self.hops, self.backend = graph, hops, backend
+        self.graph = graph
+        self.hops = check_count("hops", hops, 0)
+        self.backend = backend
 
     def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         return propagate(self.graph, x, self.hops, rows, backend=self.backend)

@@ -1,6 +1,7 @@
 """Plans one hop: which matrix is multiplied, and by which backend, forward and backward."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,9 @@ def plan_hop(graph: CsrGraph, rows: Tensor | None, backend: str) -> Hop:
         from . import kernel
 
         chosen = torch.arange(graph.shape[0], device=graph.device) if rows is None else rows.contiguous()
-        return Hop(lambda x: kernel.hop(graph, x, chosen, False), lambda y: kernel.hop(graph, y, chosen, True))
+        ends = graph.degrees.index_select(0, chosen).cumsum(0, dtype=torch.int64)
+        hop = partial(kernel.hop, graph, rows=chosen, ends=ends)
+        return Hop(partial(hop, transposed=False), partial(hop, transposed=True))
 
     multiply = cusparse.hop if backend == "cusparse" else fallback.hop
     if rows is None:

@@ -5,18 +5,21 @@ programs and many short rows go to one. The host never learns how many entries t
 atomics, so the last bits can differ between runs.
 """
 
+import functools
+from typing import NamedTuple
+
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..tiles import ceil_div, launch, load_tile, padded_width, processor_count
+from ..launch import Launch, Launcher, Pointer, kernel
+from ..tiles import ceil_div, load_tile, padded_width, processor_count
 from .graph import CsrGraph
 
 PROGRAMS_PER_PROCESSOR = 32
 
 
-@triton.jit
+@kernel
 def hop_rows(
     source_ptr: tl.tensor,
     target_ptr: tl.tensor,
@@ -25,17 +28,17 @@ def hop_rows(
     values_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     ends_ptr: tl.tensor,
-    n_rows: tl.tensor,
+    n_rows: tl.int64,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ENTRIES: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_E: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """A program owns one share of the entries, for WIDTH features. `ends` is the running sum of the rows' degrees."""
-    features = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    """A program owns one share of the entries, for BLOCK_D features. `ends` is the running sum of the rows' degrees."""
+    features = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     is_feature = features < DIM
     total = tl.load(ends_ptr + n_rows - 1)
-    share = tl.maximum(tl.cdiv(total, tl.num_programs(0)), ENTRIES)
+    share = tl.maximum(tl.cdiv(total, tl.num_programs(0)), BLOCK_E)
     at = tl.program_id(0) * share
     stop = tl.minimum(at + share, total)
 
@@ -53,9 +56,9 @@ def hop_rows(
         part_end = tl.minimum(row_end, stop)
         if TRANSPOSED:
             gradient = tl.load(source_ptr + slot * DIM + features, is_feature, other=0.0).to(tl.float32)
-        sums = tl.zeros([ENTRIES, WIDTH], tl.float32)
-        for start in range(at, part_end, ENTRIES):
-            positions = start + tl.arange(0, ENTRIES)
+        sums = tl.zeros([BLOCK_E, BLOCK_D], tl.float32)
+        for start in range(at, part_end, BLOCK_E):
+            positions = start + tl.arange(0, BLOCK_E)
             is_entry = positions < part_end
             columns = tl.load(columns_ptr + to_entry + positions, is_entry, other=0).to(tl.int64)
             values = tl.load(values_ptr + to_entry + positions, is_entry, other=0.0)[:, None]
@@ -71,14 +74,31 @@ def hop_rows(
         slot += 1
 
 
-def hop(graph: CsrGraph, x: Tensor, rows: Tensor, transposed: bool) -> Tensor:
+class _Tensors(NamedTuple):
+    source: Tensor
+    target: Tensor
+    offsets: Tensor
+    columns: Tensor
+    values: Tensor
+    rows: Tensor
+    ends: Tensor
+
+
+def hop(graph: CsrGraph, x: Tensor, rows: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     """A[rows] x, or A[rows]ᵀ x."""
-    dim = x.shape[1]
-    out = x.new_zeros(graph.shape[1] if transposed else len(rows), dim, dtype=torch.float32)
-    ends = graph.degrees.index_select(0, rows).cumsum(0, dtype=torch.int64)
-    width = min(padded_width(dim), 128)
-    programs = PROGRAMS_PER_PROCESSOR * processor_count(x.device) if len(rows) else 0
-    arrays = (graph.offsets, graph.columns, graph.values_as(torch.float32), rows, ends)
-    options = {"DIM": dim, "WIDTH": width, "ENTRIES": 16, "TRANSPOSED": transposed, "num_warps": 2}
-    launch(hop_rows, (programs, ceil_div(dim, width)), x, out, *arrays, len(rows), **options)
+    n_rows, dim = rows.shape[0], x.shape[1]
+    out = x.new_zeros(graph.shape[1] if transposed else n_rows, dim, dtype=torch.float32)
+    tensors = _Tensors(x, out, graph.offsets, graph.columns, graph.values_as(torch.float32), rows, ends)
+    _launcher(x.device, tuple([tensor.dtype for tensor in tensors]), n_rows, dim, transposed)(tensors)
     return out.to(x.dtype)
+
+
+@functools.lru_cache(1024)
+def _launcher(
+    device: torch.device, dtypes: tuple[torch.dtype, ...], n_rows: int, dim: int, transposed: bool
+) -> Launcher:
+    width = min(padded_width(dim), 128)
+    programs = PROGRAMS_PER_PROCESSOR * processor_count(device) if n_rows else 0
+    pointers = {f"{name}_ptr": Pointer(name, dtype) for name, dtype in zip(_Tensors._fields, dtypes, strict=True)}
+    sizes = {"n_rows": n_rows, "DIM": dim, "BLOCK_D": width, "BLOCK_E": 16, "TRANSPOSED": transposed, "num_warps": 2}
+    return Launcher(device, [Launch(hop_rows, (programs, ceil_div(dim, width)), pointers | sizes)])

@@ -1,60 +1,180 @@
-"""Softmax cross-entropy of a positive against negatives, without stored logits."""
+"""Softmax cross-entropy of a positive against sampled negatives, without stored logits."""
+
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..checks import INDICES, check_shape, check_temperature, check_tensor, matching_floats
-from ..contrast import Problem, contrast, contrast_privately
+from ..checks import FLOATS, INDICES, check_floats, check_integer, check_optional, check_shape
+from ..cross_entropy import CrossEntropyOp, Inputs, Pairing, Problem, check_common
+from ..cross_entropy.layer import TemperatureLoss
+from . import reference
 
 
 def sampled_softmax(
     queries: Tensor,
     positives: Tensor,
     negatives: Tensor,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     *,
     positive_ids: Tensor | None = None,
     negative_ids: Tensor | None = None,
+    positive_log_q: Tensor | None = None,
+    negative_log_q: Tensor | None = None,
+    valid: Tensor | None = None,
+    ignore_index: int = -100,
     reduction: str = "mean",
     backend: str | None = None,
 ) -> Tensor:
-    """The loss `−log softmax([q·positive, q·negative_1, …] / temperature)[0]`, in fp32 (fp64 for fp64 inputs).
-
-    For the full softmax, pass the whole catalogue as `negatives` and the targets as `positive_ids`.
+    """The loss `−log softmax([q·positive, q·negative_1, …] / temperature − log_q)[0]`, in fp32 or wider.
 
     Args:
-        queries, positives: [N, d].
-        negatives: [M, d], shared by all queries, or [N, M, d], private to each.
-        positive_ids: integers [N]. A negative with its query's positive id is an accidental hit and is left out.
-        negative_ids: integers [M] or [N, M]. Shared negatives without them are numbered 0 to M − 1.
-        reduction: "mean", "sum", or "none" for each query's loss.
+        queries, positives: [..., d], such as [N, d] or [B, T, d].
+        negatives: [M, d], shared by all queries, or [..., M, d], for each query its own.
+        temperature: a positive number, or a tensor of one such number, which gets its gradient.
+        positive_ids: integers [...]. A negative with its query's positive id is an accidental hit and is left out.
+        negative_ids: integers [M] or [..., M]. A negative with an id below 0 is padding and is left out. Shared
+            negatives without ids are numbered 0 to M − 1.
+        positive_log_q, negative_log_q: the logQ correction, in the shapes of the ids: the logarithm of each item's
+            chance to be sampled. They are constants.
+        valid: booleans [...]. Other queries are padding, whatever they hold.
+        ignore_index: a query with this positive id is padding too. Any other positive id below 0 is refused.
+        reduction: "mean" or "sum" over the queries that are not padding (0 if there are none), or "none" for [...].
         backend: "torch", "triton", or None for the fastest that can run.
     """
-    queries, positives, negatives = matching_floats(queries=queries, positives=positives, negatives=negatives)
-    if queries.ndim != 2 or queries.shape[1] == 0:
-        raise ValueError(f"queries must have shape [N, d] with d ≥ 1, got {list(queries.shape)}")
-    count, dim = queries.shape
-    check_shape("positives", positives, queries.shape)
-    shared = negatives.ndim == 2
-    if negatives.shape[:-2] not in ((), (count,)) or negatives.ndim < 2 or negatives.shape[-1] != dim:
-        raise ValueError(f"negatives must have shape [M, {dim}] or [{count}, M, {dim}], got {list(negatives.shape)}")
-    check_temperature(temperature)
+    number, tensor = (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
+    inputs = Inputs(
+        queries, positives, negatives, tensor, None, positive_log_q, negative_log_q, positive_ids, negative_ids, valid
+    )
+    return OP(inputs, Options(number, ignore_index, reduction, backend))
 
-    ids = None
-    if positive_ids is not None:
-        if negative_ids is None and shared:
-            negative_ids = torch.arange(negatives.shape[0], device=queries.device)
-        if negative_ids is None:
-            raise ValueError("private negatives need negative_ids to go with positive_ids")
-        check_tensor("positive_ids", positive_ids, INDICES, queries.device)
-        check_tensor("negative_ids", negative_ids, INDICES, queries.device)
-        check_shape("positive_ids", positive_ids, (count,))
-        check_shape("negative_ids", negative_ids, negatives.shape[:-1])
-        ids = torch.cat([positive_ids if shared else positive_ids[:, None], negative_ids], dim=-1)
-    elif negative_ids is not None:
-        raise ValueError("negative_ids were given without positive_ids")
 
-    problem = Problem(ids, None, temperature, False, count)
-    if shared:
-        return contrast(queries, torch.cat([positives, negatives]), problem, reduction, backend)
-    return contrast_privately(queries, torch.cat([positives[:, None], negatives], dim=1), problem, reduction, backend)
+class Options(NamedTuple):
+    fixed_temperature: float
+    ignore_index: int
+    reduction: str
+    backend: str | None
+
+
+class SampledSoftmax(CrossEntropyOp):
+    name = "sampled_softmax"
+    options_type = Options
+
+    def check(self, inputs: Any, options: Options) -> Options:
+        queries, negatives = inputs.queries, inputs.negatives
+        check_floats(queries=queries, positives=inputs.positives, negatives=negatives)
+        if queries.ndim < 2 or queries.shape[-1] == 0:
+            raise ValueError(f"queries must have shape [N, ..., d] with d ≥ 1, got {list(queries.shape)}")
+        rows, dim, device = queries.shape[:-1], queries.shape[-1], queries.device
+        check_shape("positives", inputs.positives, queries.shape)
+        is_shared = negatives.ndim == 2
+        if (
+            not (is_shared or (negatives.ndim == queries.ndim + 1 and negatives.shape[:-2] == rows))
+            or negatives.shape[-1] != dim
+        ):
+            per_query = ", ".join(map(str, rows))
+            raise ValueError(
+                f"negatives must have shape [M, {dim}] or [{per_query}, M, {dim}], got {list(negatives.shape)}"
+            )
+
+        if inputs.ids is None and inputs.negative_ids is not None:
+            raise ValueError("negative_ids were given without positive_ids")
+        if inputs.ids is not None and inputs.negative_ids is None and not is_shared:
+            raise ValueError("per-query negatives need negative_ids to go with positive_ids")
+        check_optional("positive_ids", inputs.ids, INDICES, device, rows)
+        check_optional("negative_ids", inputs.negative_ids, INDICES, device, negatives.shape[:-1])
+        check_optional("valid", inputs.valid, (torch.bool,), device, rows)
+        for name, shape in (("positive_log_q", rows), ("negative_log_q", negatives.shape[:-1])):
+            log_q = getattr(inputs, name)
+            check_optional(name, log_q, FLOATS, device, shape)
+            if log_q is not None and log_q.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name} requires a gradient, but the correction is a constant: pass {name}.detach()")
+        return options._replace(
+            fixed_temperature=check_common(inputs, options.fixed_temperature, options.reduction),
+            ignore_index=check_integer("ignore_index", options.ignore_index),
+        )
+
+    def problem(self, inputs: Any, options: Options) -> Problem:
+        rows = tuple(inputs.queries.shape[:-1])
+        is_shared = inputs.negatives.ndim == 2  # Otherwise each query is a group, with its own negatives.
+        n_rows = math.prod(rows) if is_shared else 1
+        return Problem(
+            pairing=Pairing.SEPARATE,
+            cosine=False,
+            n_groups=1 if is_shared else math.prod(rows),
+            n_rows=n_rows,
+            n_positives=n_rows,
+            n_negatives=inputs.negatives.shape[-2],
+            temperature=options.fixed_temperature,
+            reduction=options.reduction,
+            loss_shape=rows if options.reduction == "none" else (),
+            ignore_index=options.ignore_index,
+        )
+
+    def formula(self, inputs: Any, options: Options) -> tuple[Tensor, ...]:
+        ids, negative_ids, valid = inputs.ids, inputs.negative_ids, inputs.valid
+        if ids is not None:
+            negative_ids = torch.arange(len(inputs.negatives)) if negative_ids is None else negative_ids
+            valid = (ids != options.ignore_index) & (True if valid is None else valid)
+        loss = reference.sampled_softmax(
+            inputs.queries,
+            inputs.positives,
+            inputs.negatives,
+            options.fixed_temperature if inputs.temperature is None else inputs.temperature,
+            ids,
+            negative_ids,
+            positive_log_q=inputs.positive_log_q,
+            negative_log_q=inputs.negative_log_q,
+            valid=valid,
+            reduction=options.reduction,
+        )
+        return (loss,)
+
+
+OP = SampledSoftmax()
+
+
+class SampledSoftmaxLoss(TemperatureLoss):
+    """`sampled_softmax` as a layer. If `learnable`, the temperature is the exponential of `log_temperature`."""
+
+    def __init__(
+        self,
+        temperature: float = 1.0,
+        *,
+        learnable: bool = False,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(temperature, learnable, reduction, backend, device, dtype)
+        self.ignore_index = ignore_index
+
+    def forward(
+        self,
+        queries: Tensor,
+        positives: Tensor,
+        negatives: Tensor,
+        *,
+        positive_ids: Tensor | None = None,
+        negative_ids: Tensor | None = None,
+        positive_log_q: Tensor | None = None,
+        negative_log_q: Tensor | None = None,
+        valid: Tensor | None = None,
+    ) -> Tensor:
+        return sampled_softmax(
+            queries,
+            positives,
+            negatives,
+            self.current_temperature(),
+            positive_ids=positive_ids,
+            negative_ids=negative_ids,
+            positive_log_q=positive_log_q,
+            negative_log_q=negative_log_q,
+            valid=valid,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            backend=self.backend,
+        )

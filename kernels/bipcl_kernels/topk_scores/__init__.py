@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..backends import Obstacle, choose_backend
-from ..checks import INDICES, check_count, check_range, check_shape, check_tensor, matching_floats
-from ..precision import without_autocast
-from ..registry import is_traced, register
+from ..checks import INDICES, check_count, check_floats, check_range, check_shape, check_tensor
+from ..op import is_traced
+from ..operators import register
+from ..precision import autocast, sum_dtype, without_autocast
 from . import fallback, reference
 from .reference import Adjust
 
@@ -25,6 +26,7 @@ def topk_scores(
 ) -> tuple[Tensor, Tensor]:
     """Returns (scores, indices), both [N, min(k, V)], best first. Exact; the scores carry no gradient.
 
+    Scores are summed and returned in fp32 (fp64 for fp64 inputs).
     A query with fewer than k items left has its list filled up with score -inf and index -1.
 
     Args:
@@ -36,11 +38,12 @@ def topk_scores(
             Under `torch.compile` it gets all queries at once.
         backend: "torch" or None.
     """
-    queries, items = matching_floats(queries=queries, items=items)
+    queries, items = autocast(queries), autocast(items)
+    check_floats(queries=queries, items=items)
     if queries.ndim != 2 or items.ndim != 2 or queries.shape[1] != items.shape[1]:
         shapes = f"{list(queries.shape)} and {list(items.shape)}"
         raise ValueError(f"queries and items must have shapes [N, d] and [V, d], got {shapes}")
-    check_count("k", k, 1)
+    k = check_count("k", k, 1)
     if backend is not None:
         choose_backend(backend, queries, **BACKENDS)
     if exclude is not None:
@@ -51,10 +54,11 @@ def topk_scores(
             check_shape(name, indices, (exclude[0].numel(),))
     queries, items = queries.detach(), items.detach()
     if not is_traced(queries):
-        with torch.no_grad(), without_autocast(queries):
+        with without_autocast():
             return _best(queries, items, k, list(exclude or ()), adjust)
     if adjust is not None:
-        return reference.topk_scores(queries, items, k, exclude, adjust)
+        with torch.autocast(queries.device.type, enabled=False):
+            return reference.topk_scores(queries.to(sum_dtype(items)), items.to(sum_dtype(items)), k, exclude, adjust)
     return tuple(_operator(queries, items, k, list(exclude or ())))
 
 
@@ -70,7 +74,7 @@ def _best(
 
 def _allocate(queries: Tensor, items: Tensor, k: int, exclude: list[Tensor]) -> list[Tensor]:
     shape = (queries.shape[0], torch.sym_min(k, items.shape[0]))
-    return [queries.new_empty(shape), queries.new_empty(shape, dtype=torch.int64)]
+    return [queries.new_empty(shape, dtype=sum_dtype(queries)), queries.new_empty(shape, dtype=torch.int64)]
 
 
 _operator = register("topk_scores", "Tensor queries, Tensor items, SymInt k, Tensor[] exclude", _best, _allocate)

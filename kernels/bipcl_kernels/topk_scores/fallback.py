@@ -9,8 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..precision import product_dtype
-from ..products import product
+from ..precision import sum_dtype
 from . import reference
 
 SMALL_ELEMENTS = 1 << 17
@@ -24,10 +23,9 @@ def topk_scores(
     queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None, adjust: reference.Adjust | None
 ) -> tuple[Tensor, Tensor]:
     n_queries, n_items = len(queries), len(items)
+    queries, items = queries.to(sum_dtype(items)), items.to(sum_dtype(items))  # Half-precision scores would tie.
     if n_queries * n_items <= (SMALL_ELEMENTS if queries.is_cpu else SMALL_GPU_ELEMENTS):
         return reference.topk_scores(queries, items, k, exclude, adjust)
-    dtype, work = queries.dtype, product_dtype(queries)
-    queries, items = queries.to(work), items.to(work)
     height = max(1, min(MAX_STRIP_ELEMENTS // n_items, CPU_STRIP_QUERIES if queries.is_cpu else n_queries, n_queries))
     if exclude is not None:
         excluded_queries, order = exclude[0].sort()
@@ -38,13 +36,13 @@ def topk_scores(
     # Scores are [items, queries], and -inf in the rows that fill up the last group.
     group_size = max(1, math.isqrt(n_items // k))
     n_slots = -(-n_items // group_size) * group_size
-    room, lists = queries.new_empty(n_slots * height), []
+    buffer, lists = queries.new_empty(n_slots * height), []
     tile = max(1, CPU_TILE_ELEMENTS // height) if queries.is_cpu else n_items
     for number, strip in enumerate(queries.split(height)):
-        scores = room[: n_slots * len(strip)].view(n_slots, -1)
+        scores = buffer[: n_slots * len(strip)].view(n_slots, -1)
         scores[n_items:] = -math.inf
         for some_items, their_scores in zip(items.split(tile), scores[:n_items].split(tile), strict=True):
-            product(some_items, strip.T, out=their_scores)
+            torch.mm(some_items, strip.T, out=their_scores)
         if adjust is not None:
             adjust(scores[:n_items], slice(number * height, number * height + len(strip)))
         if exclude is not None:
@@ -52,7 +50,7 @@ def topk_scores(
             scores[excluded_items[pairs], excluded_queries[pairs] - number * height] = -math.inf
         lists.append(_select(scores, k, group_size))
     best, indices = (torch.cat(parts) for parts in zip(*lists, strict=True))
-    return best.to(dtype), indices.masked_fill_(best == -math.inf, -1)
+    return best, indices.masked_fill_(best == -math.inf, -1)
 
 
 def _select(scores: Tensor, k: int, group_size: int) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,84 @@
+"""The plan for narrow rows, whose logits live only in registers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...launch import Launch, Launcher
+from ...tiles import ceil_div, choose_tiling, matmul_options, split_loop
+from ..problem import Gradients, Inputs, Problem
+from .plan import KernelPlan
+from .softmax import softmax_backward, softmax_forward
+
+
+class FusedPlan(KernelPlan):
+    def __init__(self, problem: Problem, inputs: Inputs, needs_gradient: frozenset[str]) -> None:
+        super().__init__(problem, inputs, needs_gradient)
+        self.tiling = choose_tiling(inputs.queries, long_stream=True)
+        self.key_count = self.n_keys - self.first_key
+        self.whole_matrix = matmul_options(inputs.queries, self.tiling) | {
+            "logits_ptr": None,
+            "grad_logits_ptr": None,
+            "pitch": 0,
+            "first_query": 0,
+            "query_count": self.n_queries,
+            "key_count": self.key_count,
+            "first_part": 0,
+            "BOUNDED": problem.is_bounded(inputs) and self.dtype != torch.float16,
+            "TRANSPOSED": False,
+        }
+        self.launch_forward = Launcher(self.device, [*self.normalize_rows(), self._softmax(), self.finish_losses()])
+        self.launch_backward = Launcher(self.device, self._backward_launches() if needs_gradient else [])
+
+    def _softmax(self) -> Launch:
+        programs = self.n_groups * ceil_div(self.n_queries, self.tiling.block_m)
+        split = split_loop(self.key_count, self.tiling.block_n, programs, self.device)
+        self.reserve_softmax_parts(split.parts)
+        # A two-way loss gets every row's gradient from the backward walk.
+        accumulates = self.needs_gradient and not self.problem.is_two_way
+        parts = self.workspace.reserve(split.parts * self.query_rows * self.dim) if accumulates else None
+        self.arguments |= {"query_parts_ptr": parts, "n_query_parts": split.parts}
+        return Launch(
+            softmax_forward, (programs, split.parts), self.arguments | self.whole_matrix | {"steps": split.steps}
+        )
+
+    def _backward_launches(self) -> list[Launch]:
+        programs = self.n_groups * ceil_div(self.key_count, self.tiling.block_m)
+        split = split_loop(self.n_queries, self.tiling.block_n, programs, self.device)
+        parts = self.scratch.reserve(split.parts * self.key_rows * self.dim) if self.keys_need_gradient else None
+        self.reserve_bias_parts(split.parts)
+        self.arguments |= {"key_parts_ptr": parts, "n_key_parts": split.parts}
+        walk = Launch(
+            softmax_backward, (programs, split.parts), self.arguments | self.whole_matrix | {"steps": split.steps}
+        )
+        if self.problem.is_two_way:
+            finish = self.finish_gradients(query_parts_ptr=parts, n_query_parts=split.parts, PARTS_FROM_FORWARD=False)
+        else:
+            finish = self.finish_gradients(PARTS_FROM_FORWARD=True)
+        return [walk, finish] if self.keys_need_gradient else [finish]
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor | None, ...]:
+        loss, mean_key, mean_bias = self.start_forward(inputs)
+        workspace = self.workspace.allocate()
+        self.launch_forward(inputs, workspace=workspace, loss=loss, mean_key=mean_key, mean_bias=mean_bias)
+        return loss, workspace, mean_key
+
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
+        workspace, mean_key = saved
+        grad_loss, row_weights = self.split_weights(*grad_outputs)
+        gradients = self.allocate_gradients(inputs)
+        self.launch_backward(
+            inputs,
+            workspace=workspace,
+            scratch=self.scratch.allocate(),
+            mean_key=mean_key,
+            grad_loss=grad_loss,
+            row_weights=row_weights,
+            grad_queries=gradients.queries,
+            grad_positives=gradients.positives,
+            grad_negatives=gradients.negatives,
+            grad_temperature=gradients.temperature,
+            grad_bias=gradients.bias,
+        )
+        return gradients

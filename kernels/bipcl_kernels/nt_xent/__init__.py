@@ -1,0 +1,91 @@
+"""SimCLR's loss, in memory linear in the batch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cross_entropy import CrossEntropyOp, Inputs, Pairing, Problem, check_common, check_pairs
+from ..cross_entropy.layer import TemperatureLoss
+from . import reference
+
+
+def nt_xent(
+    a: Tensor,
+    b: Tensor,
+    temperature: float | Tensor = 0.5,
+    *,
+    ids: Tensor | None = None,
+    valid: Tensor | None = None,
+    reduction: str = "mean",
+    backend: str | None = None,
+) -> Tensor:
+    """Each of the 2N views must find its partner among the other 2N − 1, by cosine. The loss is in fp32 or wider.
+
+    Args:
+        a, b: the two views of each sample, [N, d] for one loss or [G, N, d] for one loss a group.
+        temperature: a positive number, or a tensor of one such number, which gets its gradient.
+        ids: integers [N] or [G, N]. Samples with equal ids are no negatives of each other.
+        valid: booleans [N] or [G, N]. Other samples are neither anchors nor negatives, whatever they hold.
+        reduction: "mean" or "sum" over the valid views (0 if there are none), or "none" for the 2N losses, a's first.
+        backend: "torch", "triton", or None for the fastest that can run.
+    """
+    number, tensor = (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
+    return OP(Inputs(a, b, temperature=tensor, ids=ids, valid=valid), Options(number, reduction, backend))
+
+
+class Options(NamedTuple):
+    fixed_temperature: float
+    reduction: str
+    backend: str | None
+
+
+class NTXent(CrossEntropyOp):
+    name = "nt_xent"
+    options_type = Options
+
+    def check(self, inputs: Inputs, options: Options) -> Options:
+        check_pairs(inputs)
+        return options._replace(fixed_temperature=check_common(inputs, options.fixed_temperature, options.reduction))
+
+    def problem(self, inputs: Inputs, options: Options) -> Problem:
+        *groups, n_rows, _ = inputs.queries.shape
+        return Problem(
+            pairing=Pairing.VIEWS,
+            cosine=True,
+            n_groups=groups[0] if groups else 1,
+            n_rows=n_rows,
+            n_positives=n_rows,
+            n_negatives=0,
+            temperature=options.fixed_temperature,
+            reduction=options.reduction,
+            loss_shape=(*groups, 2 * n_rows) if options.reduction == "none" else tuple(groups),
+        )
+
+    def formula(self, inputs: Any, options: Options) -> tuple[Tensor, ...]:
+        temperature = options.fixed_temperature if inputs.temperature is None else inputs.temperature
+        a, b = inputs.queries, inputs.positives
+        return (reference.nt_xent(a, b, temperature, inputs.valid, inputs.ids, reduction=options.reduction),)
+
+
+OP = NTXent()
+
+
+class NTXentLoss(TemperatureLoss):
+    """`nt_xent` as a layer. If `learnable`, the temperature is the exponential of its parameter `log_temperature`."""
+
+    def __init__(
+        self,
+        temperature: float = 0.5,
+        *,
+        learnable: bool = False,
+        reduction: str = "mean",
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(temperature, learnable, reduction, backend, device, dtype)
+
+    def forward(self, a: Tensor, b: Tensor, valid: Tensor | None = None, *, ids: Tensor | None = None) -> Tensor:
+        temperature = self.current_temperature()
+        return nt_xent(a, b, temperature, ids=ids, valid=valid, reduction=self.reduction, backend=self.backend)

@@ -1,0 +1,36 @@
+"""The formula."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..cross_entropy.reference import reduce
+
+
+def nt_xent(
+    a: Tensor,
+    b: Tensor,
+    temperature: float | Tensor = 0.5,
+    valid: Tensor | None = None,
+    ids: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    n = a.shape[-2]
+    views = F.normalize(torch.cat([a, b], dim=-2), dim=-1)
+    is_self = torch.eye(2 * n, dtype=torch.bool, device=a.device)
+    left_out = is_self
+    if ids is not None:
+        ids = ids.tile(2)
+        left_out = left_out | (ids[..., :, None] == ids[..., None, :])
+    if valid is not None:
+        valid = valid.tile(2)
+        left_out = left_out | ~valid[..., None, :]
+    if ids is not None or valid is not None:
+        left_out = left_out & ~is_self.roll(n, 1)
+    logits = (views / temperature @ views.mT).masked_fill(left_out, -math.inf)
+    partners = torch.arange(2 * n, device=a.device).roll(n).expand(logits.shape[:-1])
+    losses = -torch.log_softmax(logits, dim=-1).gather(-1, partners.unsqueeze(-1)).squeeze(-1)
+    return reduce(losses, valid, reduction)
