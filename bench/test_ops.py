@@ -16,7 +16,17 @@ SIZES = [
     for op, (_, sizes) in CASES.items()
     for size in sizes
 ]
-CONTENDERS = [OURS, "eager", "compiled", "attention", "torch CSR", "Inf-CL", "cut-cross-entropy"]
+CONTENDERS = [
+    OURS,
+    "eager",
+    "compiled",
+    "attention",
+    "torch CSR",
+    "torch chunked",
+    "Inf-CL",
+    "cut-cross-entropy",
+    "Liger",
+]
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)

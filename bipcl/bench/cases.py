@@ -14,6 +14,8 @@ from torch import Tensor
 import bipcl_kernels as bk
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
+from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
+from bipcl_kernels.nt_xent.reference import nt_xent
 from bipcl_kernels.perturb.reference import perturb
 from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
@@ -50,39 +52,85 @@ def fusion_case(randn: Randn, n: int, d: int, k: int) -> Case:
 
     flops = 4 * n * d * (k + d)
     contenders = _with_formula(bk.intent_fusion, intent_fusion) | {"attention": by_attention}
-    return Case([randn(n, d), randn(d, k) / 8, randn(2 * d, d) / 8], contenders, (flops, 2 * flops))
+    return Case([randn(n, d), randn(d, k) / d**0.5, randn(2 * d, d) / d**0.5], contenders, (flops, 2 * flops))
+
+
+def _loss_case(
+    inputs: list[Tensor], op: Callable[..., Any], formula: Callable[..., Any], logits: int, products: int | None = None
+) -> Case:
+    """`products` is how many of the logits differ, if not all."""
+    first = inputs[0]
+    formula_fits = logits * first.element_size() <= (16 if first.is_cuda else 4) << 30  # It holds three such matrices.
+    flops = 2 * (products or logits) * first.shape[-1]
+    return Case(inputs, _with_formula(op, formula) if formula_fits else {OURS: op}, (flops, 2 * flops))
 
 
 def info_nce_case(randn: Randn, n: int, d: int, groups: int = 1) -> Case:
     a, b = randn(groups, n, d).squeeze(0), randn(groups, n, d).squeeze(0)
-    contenders = _with_formula(bk.info_nce, info_nce)
-    if n * n * groups * a.element_size() > (16 if a.is_cuda else 4) << 30:  # The formula holds three such matrices.
-        contenders = {OURS: bk.info_nce}
-    if a.is_cuda and groups == 1:
-        for name, loss in _published_losses(torch.arange(n, device=a.device)).items():
-            contenders[name] = lambda a, b, loss=loss: loss(F.normalize(a, dim=1) / 0.2, F.normalize(b, dim=1))
-    flops = 2 * groups * n * n * d
-    return Case([a, b], contenders, (flops, 2 * flops))
+    case = _loss_case([a, b], bk.info_nce, info_nce, groups * n * n)
+    if groups == 1:
+        for name, loss in _published_losses(torch.arange(n, device=a.device), in_batch=True).items():
+            case.contenders[name] = lambda a, b, loss=loss: loss(F.normalize(a, dim=1) / 0.2, F.normalize(b, dim=1))
+    return case
 
 
-def _published_losses(targets: Tensor) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
-    """The tiled cross-entropies of other GPU libraries, where they are installed."""
-    losses = {}
-    if importlib.util.find_spec("inf_cl"):
+def clip_case(randn: Randn, n: int, d: int) -> Case:
+    """Symmetric InfoNCE with a learnt temperature."""
+    a, b = randn(n, d), randn(n, d)
+    inputs = [a, b, torch.tensor(0.07, device=a.device)]
+    case = _loss_case(inputs, partial(bk.info_nce, symmetric=True), partial(info_nce, symmetric=True), n * n)
+
+    def both_ways(loss: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, temperature: Tensor) -> Tensor:
+        a, b = F.normalize(a, dim=1) / temperature, F.normalize(b, dim=1)
+        return (loss(a, b) + loss(b, a)) / 2
+
+    for name, loss in _published_losses(torch.arange(n, device=a.device), in_batch=True).items():
+        case.contenders[name] = partial(both_ways, loss)
+    return case
+
+
+def nt_xent_case(randn: Randn, n: int, d: int) -> Case:
+    return _loss_case([randn(n, d), randn(n, d)], bk.nt_xent, nt_xent, 4 * n * n, products=2 * n * n)
+
+
+def linear_cross_entropy_case(randn: Randn, n: int, classes: int, d: int) -> Case:
+    inputs = [randn(n, d), randn(classes, d) * 2 / d**0.5]
+    target = torch.randint(classes, (n,), device=inputs[0].device)
+    op, formula = (partial(loss, target=target) for loss in (bk.linear_cross_entropy, linear_cross_entropy))
+    case = _loss_case(inputs, op, formula, n * classes)
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):  # torch 2.13 and later.
+        for name, options in {
+            "torch chunked": torch.nn.LinearCrossEntropyOptions(),
+            "torch chunks of 128": torch.nn.LinearCrossEntropyOptions(batch_chunk_size=128),
+        }.items():
+            case.contenders[name] = partial(F.linear_cross_entropy, target=target, options=options)
+    case.contenders |= _published_losses(target, in_batch=False)
+    return case
+
+
+def _published_losses(targets: Tensor, in_batch: bool) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """The tiled cross-entropies of other GPU libraries, where they are installed, as functions of rows and weights."""
+    losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}
+    if not targets.is_cuda:
+        return losses
+    if in_batch and importlib.util.find_spec("inf_cl"):
         flash_loss = importlib.import_module("inf_cl").cal_flash_loss
-        losses["Inf-CL"] = lambda a, b: flash_loss(a, b, targets, head_dim=a.shape[1]).mean()
+        losses["Inf-CL"] = lambda a, b: flash_loss(a, b, targets, head_dim=min(a.shape[1], 256)).mean()
     if importlib.util.find_spec("cut_cross_entropy"):
         cut_loss = importlib.import_module("cut_cross_entropy").linear_cross_entropy
         losses["cut-cross-entropy"] = lambda a, b: cut_loss(a, b, targets, filter_eps=None)
+    if importlib.util.find_spec("liger_kernel"):
+        liger = importlib.import_module("liger_kernel.transformers.fused_linear_cross_entropy")
+        liger_loss = liger.LigerFusedLinearCrossEntropyLoss()
+        losses["Liger"] = lambda a, b: liger_loss(b, a, targets)
     return losses
 
 
 def sampled_softmax_case(randn: Randn, n: int, m: int, d: int) -> Case:
-    inputs = [randn(n, d), randn(n, d) / 4, randn(m, d) / 4]
+    inputs = [randn(n, d), randn(n, d) * 2 / d**0.5, randn(m, d) * 2 / d**0.5]
     positive_ids, negative_ids = torch.randint(5 * m, (n + m,), device=inputs[0].device).split([n, m])
     ids: dict[str, Any] = {"positive_ids": positive_ids, "negative_ids": negative_ids}
-    contenders = _with_formula(partial(bk.sampled_softmax, **ids), partial(sampled_softmax, **ids))
-    return Case(inputs, contenders, (2 * n * m * d, 4 * n * m * d))
+    return _loss_case(inputs, partial(bk.sampled_softmax, **ids), partial(sampled_softmax, **ids), n * m)
 
 
 def propagate_case(randn: Randn, graph: str, rows: int | None = None) -> Case:
@@ -133,11 +181,25 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
             {"n": 256, "d": 64},
             {"n": 256, "d": 64, "groups": 4},
             {"n": 3001, "d": 48},
+            {"n": 4096, "d": 128},
             {"n": 16_384, "d": 64},
             {"n": 65_536, "d": 64},
         ],
     ),
-    "sampled_softmax": (sampled_softmax_case, [{"n": 256, "m": 2560, "d": 64}, {"n": 1001, "m": 81_635, "d": 64}]),
+    "clip": (clip_case, [{"n": 256, "d": 512}, {"n": 1024, "d": 768}, {"n": 4096, "d": 128}, {"n": 16_384, "d": 128}]),
+    "nt_xent": (nt_xent_case, [{"n": 256, "d": 128}, {"n": 4096, "d": 128}]),
+    "linear_cross_entropy": (
+        linear_cross_entropy_case,
+        [
+            {"n": 256, "classes": 3706, "d": 64},
+            {"n": 4096, "classes": 12_101, "d": 128},
+            {"n": 12_800, "classes": 50_000, "d": 64},
+        ],
+    ),
+    "sampled_softmax": (
+        sampled_softmax_case,
+        [{"n": 256, "m": 2560, "d": 64}, {"n": 12_800, "m": 1024, "d": 64}, {"n": 1001, "m": 81_635, "d": 64}],
+    ),
     "propagate": (
         propagate_case,
         [

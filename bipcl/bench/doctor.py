@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import bipcl_kernels as bk
+from bipcl_kernels import trial
 from bipcl_kernels.backends import explain_choice
 
 from .cases import OURS, Case, make_case
@@ -17,15 +18,22 @@ from .ops import make_call
 SIZES: dict[str, dict[str, Any]] = {
     "intent_fusion": {"n": 2001, "d": 64, "k": 257},
     "info_nce": {"n": 1001, "d": 64},
+    "clip": {"n": 301, "d": 512},
+    "nt_xent": {"n": 501, "d": 128},
+    "linear_cross_entropy": {"n": 201, "classes": 3001, "d": 64},
     "sampled_softmax": {"n": 201, "m": 2561, "d": 64},
     "propagate": {"graph": "tiny", "rows": 501},
     "perturb": {"n": 1001, "d": 64},
     "topk_scores": {"n": 201, "items": 3001, "k": 20},
 }
+LOSS_CHOICE = {"": "cross_entropy.BACKENDS"}
 CHOICES = {
     "intent_fusion": {"": "intent_fusion.BACKENDS"},
-    "info_nce": {"": "contrast.BACKENDS"},
-    "sampled_softmax": {"": "contrast.BACKENDS"},
+    "info_nce": LOSS_CHOICE,
+    "clip": LOSS_CHOICE,
+    "nt_xent": LOSS_CHOICE,
+    "linear_cross_entropy": LOSS_CHOICE,
+    "sampled_softmax": LOSS_CHOICE,
     "propagate": {"full hops: ": "propagate.BACKENDS", "hop onto rows: ": "propagate.ROW_BACKENDS"},
     "perturb": {"": "perturb.BACKENDS"},
     "topk_scores": {"": "topk_scores.BACKENDS"},
@@ -39,6 +47,7 @@ def examine(device: torch.device) -> bool:
     print(machine["hardware"], *(f"{name} {version}" for name, version in machine["versions"].items()), sep="; ")
     for op in SIZES:
         for dtype in usable_dtypes(device):
+            known_failures = set(trial.failures)
             try:
                 error = _error(op, device, dtype)
                 verdict = f"{'ok' if error <= LIMITS[dtype] else 'WRONG'}, off by {error:.0e}"
@@ -46,7 +55,9 @@ def examine(device: torch.device) -> bool:
                 verdict = f"FAILED with {type(failure).__name__}: {failure}"
             healthy &= verdict.startswith("ok")
             choices = "; ".join(_choices(op, torch.empty(0, 64, device=device, dtype=dtype)))
-            print(f"{op:16}{str(dtype).removeprefix('torch.'):10}{verdict:20}{choices}", flush=True)
+            if causes := {cause for key, cause in trial.failures.items() if cause and key not in known_failures}:
+                choices = f"torch (the kernel failed its trial: {'; '.join(causes)})"
+            print(f"{op:22}{str(dtype).removeprefix('torch.'):10}{verdict:20}{choices}", flush=True)
     return healthy
 
 

@@ -24,7 +24,11 @@ PAPER_SIZES = {
     "gowalla": Size(165_506, 174_605, 2_061_264),
     "books": Size(603_668, 367_982, 8_898_041),
 }
-SIZES = PAPER_SIZES | {"books-tenth": Size(60_367, 36_798, 889_804), "tiny": Size(2_000, 1_000, 20_000)}
+SIZES = PAPER_SIZES | {
+    "books-tenth": Size(60_367, 36_798, 889_804),
+    "tiny": Size(2_000, 1_000, 20_000),
+    "toy": Size(10, 8, 50),
+}
 
 
 def books_popularity(n_items: int) -> np.ndarray:

@@ -3,10 +3,11 @@
 A plan binds each kernel's grid, sizes and constants once. A call then only fills in the addresses of its tensors.
 
 Triton compiles a kernel anew for pointers that are not aligned and for sizes that are 1 or a multiple of 16. Here
-every pointer is aligned and no size is specialised on. A binary therefore depends only on dtypes and constants, and
+every pointer is aligned, and what a kernel may assume of sizes is a constant that its plan passes. A binary therefore depends only on dtypes and constants, and
 the one that passed its trial on a small input is the one that runs on a large input.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ import triton.language as tl
 from torch import Tensor
 
 ALIGNMENT = 16
+SMALL_SCRATCH = 1 << 22
 COMPILER_OPTIONS = ("num_warps", "num_stages", "debug")
 
+_STREAM = object()
 _binaries: dict[tuple[Any, ...], Any] = {}
 
 
@@ -65,6 +68,10 @@ class Workspace:
         self.size = -(-stop // 128) * 128
         return Pointer(self.name, dtype, start, stop)
 
+    def or_own(self, size: float) -> "Workspace":
+        """Where `size` bytes go that only backward needs: here if they are few, so that they cost no allocation."""
+        return self if size <= SMALL_SCRATCH else Workspace("scratch", self.device)
+
     def allocate(self) -> Tensor:
         return torch.empty(self.size, dtype=torch.uint8, device=self.device)
 
@@ -78,9 +85,9 @@ class Launch:
         self.arguments = [arguments[name] for name in kernel.arg_names]
         self.options = {name: arguments[name] for name in COMPILER_OPTIONS if name in arguments}
         self.options |= {"enable_fp_fusion": True, "sanitize_overflow": False}
-        pointers = [x.dtype if isinstance(x, Pointer) else x is None for x in self.arguments]
+        kinds = [x.dtype if isinstance(x, Pointer) else x is None for x in self.arguments]
         constants = [arguments[name] for name in kernel.arg_names if name.isupper()]
-        self.variant = (kernel, *pointers, *constants, *self.options.values())
+        self.variant = (kernel, *kinds, *constants, *self.options.values())
         """All that the binary depends on. Compile-time parameters are those in capitals."""
 
     def binary(self, device_index: int) -> Any:
@@ -91,86 +98,81 @@ class Launch:
         return _binaries[key]
 
 
-class _Ready(NamedTuple):
-    """A launch whose binary is loaded on the device."""
-
-    run: Callable[..., None]
-    grid: tuple[int, ...]
-    function: int
-    metadata: Any
-    pick_arguments: Callable[[list[Any]], tuple[Any, ...]]
-
-
 class Launcher:
-    """Runs launches one after the other, on the current stream of `device`, whichever device is current."""
+    """Runs launches one after the other, on the current stream of `device`, whichever device is current.
 
-    def __init__(self, device: torch.device, launches: Sequence[Launch]) -> None:
+    A call brings the tensors that `names` lists, in that order. One that no pointer names may be None. One that is
+    not contiguous or not aligned is copied first, so those that kernels write must be both.
+    """
+
+    def __init__(self, device: torch.device, names: Sequence[str], launches: Sequence[Launch]) -> None:
         self.device_index = device.index or 0
+        self.names = names
         self.launches = [launch for launch in launches if all(launch.grid)]
-        self.ready: list[_Ready] = []
+        self.calls: list[tuple[Callable[..., None], Callable[..., Any]]] = []
+        """For each launch, its binary's function and what picks that function's arguments from a call's values."""
 
-    def __call__(self, inputs: Any, **tensors: Tensor | None) -> None:
-        """A pointer names one of `tensors`, or else a field of `inputs`.
-
-        A tensor that is not contiguous or not aligned is copied first, so those that kernels write must be both.
-        """
-        if not self.ready:
+    def __call__(self, *tensors: Any) -> None:
+        if not self.calls:
             if not self.launches or triton.knobs.runtime.interpret:
-                return self._interpret(inputs, tensors)
+                return self._interpret(tensors)
             self._load()
         if torch.cuda.current_device() != self.device_index:
             with torch.cuda.device(self.device_index):
-                return self(inputs, **tensors)
+                return self(*tensors)
 
-        values = self.constants.copy()
-        copies = []  # They must live until the kernels are queued.
-        for name, starts in self.starts:
-            tensor: Any = tensors[name] if name in tensors else getattr(inputs, name)
+        values = [*self.constants, self.current_stream(self.device_index)]
+        for place in self.tensor_places:
+            tensor = tensors[place]
             address = tensor.data_ptr()
             if address % ALIGNMENT or not tensor.is_contiguous():
-                copies.append(tensor.clone(memory_format=torch.contiguous_format))
-                address = copies[-1].data_ptr()
-            for start in starts:
-                values.append(address + start)
-
-        # Inductor calls its binaries in this way too. The three Nones are Triton's profiling hooks.
-        stream = self.current_stream(self.device_index)
-        for run, (x, y, z), function, metadata, pick_arguments in self.ready:
-            run(x, y, z, stream, function, metadata, None, None, None, *pick_arguments(values))
+                copy = tensor.clone(memory_format=torch.contiguous_format)
+                return self(*tensors[:place], copy, *tensors[place + 1 :])
+            values.append(address)
+        for address_place, start in self.parts:
+            values.append(values[address_place] + start)
+        for run, pick_arguments in self.calls:
+            run(*pick_arguments(values))
         return None
 
     def _load(self) -> None:
-        """Compiles what is new, and finds each argument's place in a list of the constants and then the addresses."""
-        arguments = [x for launch in self.launches for x in launch.arguments]
-        constants = [x for x in arguments if not isinstance(x, Pointer)]
-        pointers = sorted({(x.tensor, x.start) for x in arguments if isinstance(x, Pointer)})
-        address_places = {pointer: len(constants) + place for place, pointer in enumerate(pointers)}
-        constant_places = iter(range(len(constants)))
-        starts: dict[str, list[int]] = {}
-        for name, start in pointers:
-            starts.setdefault(name, []).append(start)
+        """Compiles what is new, and finds where each argument will be among a call's values.
 
-        ready = []
+        Those are the constants, the stream, the tensors' addresses, and the addresses of parts of tensors.
+        """
         with torch.cuda.device(self.device_index):
-            for launch in self.launches:
-                binary = launch.binary(self.device_index)
-                run = binary.run  # This loads it, and raises if the card is too small for it.
-                places = [
-                    address_places[x.tensor, x.start] if isinstance(x, Pointer) else next(constant_places)
-                    for x in launch.arguments
-                ]
-                pick_arguments = operator.itemgetter(*places)
-                ready.append(_Ready(run, launch.grid, binary.function, binary.packed_metadata, pick_arguments))
-        self.constants = constants
-        self.starts = list(starts.items())
-        self.current_stream = triton.runtime.driver.active.get_current_stream
-        self.ready = ready
+            binaries = [launch.binary(self.device_index) for launch in self.launches]
+            runs = [binary.run for binary in binaries]  # This loads one, and raises if the card is too small for it.
+        # Inductor calls its binaries in this way too. The three Nones are for Triton's profiling hooks.
+        calls = [
+            [*launch.grid, _STREAM, binary.function, binary.packed_metadata, None, None, None, *launch.arguments]
+            for launch, binary in zip(self.launches, binaries, strict=True)
+        ]
 
-    def _interpret(self, inputs: Any, tensors: Mapping[str, Any]) -> None:
+        arguments = list(itertools.chain(*calls))
+        constants = {_identity(x): x for x in arguments if not isinstance(x, Pointer) and x is not _STREAM}
+        pointers = {_identity(x) for x in arguments if isinstance(x, Pointer)}
+        tensors = sorted({(name, 0) for name, _ in pointers})
+        parts = sorted(pointers.difference(tensors))
+        places = {value: place for place, value in enumerate([*constants, _identity(_STREAM), *tensors, *parts])}
+        pickers = [operator.itemgetter(*[places[_identity(x)] for x in call]) for call in calls]
+
+        self.constants = list(constants.values())
+        self.tensor_places = [self.names.index(name) for name, _ in tensors]
+        self.parts = [(places[name, 0], start) for name, start in parts]
+        self.current_stream = triton.runtime.driver.active.get_current_stream
+        self.calls = list(zip(runs, pickers, strict=True))
+
+    def _interpret(self, tensors: Sequence[Any]) -> None:
         """Triton's interpreter takes tensors, not addresses."""
-        tensors = inputs._asdict() | tensors
+        by_name = dict(zip(self.names, tensors, strict=True))
         for launch in self.launches:
             arguments = [
-                x.view(tensors[x.tensor].contiguous()) if isinstance(x, Pointer) else x for x in launch.arguments
+                x.view(by_name[x.tensor].contiguous()) if isinstance(x, Pointer) else x for x in launch.arguments
             ]
             launch.kernel[launch.grid](*arguments, **launch.options)
+
+
+def _identity(argument: Any) -> Any:
+    """What tells one of a launch's values from another. Equality would not do, since 1 == 1.0."""
+    return (argument.tensor, argument.start) if isinstance(argument, Pointer) else id(argument)

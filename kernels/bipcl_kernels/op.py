@@ -6,7 +6,7 @@ with that signature only look up and run.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +16,10 @@ from .precision import any_autocast, autocast_inputs, without_autocast
 
 MAX_PLANS = 2048
 """An op forgets its plans when it has this many. Compiled kernels are kept."""
+
+# The public forms of these two take several times as long.
+matmul_precision = torch._C._get_fp32_precision_getter
+is_deterministic = torch._C._get_deterministic_algorithms
 
 Gradients = Sequence[Tensor | None]
 
@@ -36,6 +40,9 @@ class Plan(ABC):
     """Whether autograd can differentiate `backward`."""
     saves_inputs = True
     """Otherwise `backward` gets None for the inputs, and callers may change them in place meanwhile."""
+
+    shortcut: Callable[[Any], Any] | None = None
+    """For eager calls: gives the output by torch's own autograd, or None if `forward` must."""
 
     @abstractmethod
     def forward(self, inputs: Any) -> Sequence[Any]:
@@ -100,18 +107,25 @@ class Op(ABC):
     def run(self, plan: Plan, inputs: Any) -> Any:
         if torch._C._are_functorch_transforms_active():
             raise RuntimeError(f"{self.name} cannot run under a torch.func transform; use its formula there")
+        if plan.shortcut is not None and (output := plan.shortcut(inputs)) is not None:
+            return output
         return self._apply(plan, inputs, *inputs)
 
     def plan(self, inputs: Any, options: Any, request: Request | None = None) -> Plan:
         """The plan for this call's signature, which is made if it is new."""
         try:
-            signature = (
+            parts = [
                 options,
                 request or torch.is_grad_enabled(),
-                torch._C._get_fp32_precision_getter("cuda", "matmul"),
-                torch._C._get_deterministic_algorithms(),
-                *[x if x is None else (x.shape, x.dtype, x.device, x.layout, x.requires_grad) for x in inputs],
-            )
+                matmul_precision("cuda", "matmul"),
+                is_deterministic(),
+            ]
+            for x in inputs:
+                if x is None:
+                    parts.append(None)
+                else:
+                    parts += x.shape, x.dtype, x.device, x.layout, x.requires_grad
+            signature = tuple(parts)
             plan = self.plans.get(signature)
         except (AttributeError, TypeError):  # An input is no tensor, or an option is no number.
             self.check(inputs, options)
@@ -130,6 +144,12 @@ def is_traced(x: Any) -> bool:
     return torch.compiler.is_compiling() or getattr(x, "is_meta", False)
 
 
+def refuse_second_order(name: str) -> None:
+    """For a backward pass, in which gradients are enabled only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{name} has no second-order gradients, so it cannot run with create_graph=True")
+
+
 def needing_gradient(inputs: Any) -> frozenset[str]:
     if not torch.is_grad_enabled():
         return frozenset()
@@ -139,18 +159,19 @@ def needing_gradient(inputs: Any) -> frozenset[str]:
 
 
 def _autograd_function(op: Op) -> Any:
-    n_inputs, n_outputs, make_inputs = len(op.inputs_type._fields), op.n_outputs, op.inputs_type._make
+    inputs_type, n_outputs = op.inputs_type, op.n_outputs
+    n_inputs = len(inputs_type._fields)
     no_inputs = (None,) * n_inputs
 
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, plan: Plan, inputs: Any, *tensors: Tensor | None) -> Any:
             """`tensors` are the inputs again, one by one, so that autograd sees them."""
-            first, *saved = results = plan.forward(inputs)
+            results = plan.forward(inputs)
             ctx.plan = plan
-            ctx.save_for_backward(*(tensors if plan.saves_inputs else no_inputs), *saved)
+            ctx.save_for_backward(*(tensors if plan.saves_inputs else no_inputs), *results[1:])
             if n_outputs == 1:
-                return first
+                return results[0]
             ctx.set_materialize_grads(False)
             return tuple(results[:n_outputs])
 
@@ -158,12 +179,14 @@ def _autograd_function(op: Op) -> Any:
         def backward(ctx: Any, *grad_outputs: Tensor | None) -> Gradients:
             plan, tensors = ctx.plan, ctx.saved_tensors
             if torch.is_grad_enabled() and not plan.second_order:
-                raise RuntimeError(f"{op.name} has no second-order gradients, so it cannot run with create_graph=True")
-            inputs, saved = make_inputs(tensors[:n_inputs]), tensors[n_inputs:]
+                refuse_second_order(op.name)
+            inputs, saved = tuple.__new__(inputs_type, tensors[:n_inputs]), tensors[n_inputs:]
             if any_autocast():
                 with without_autocast():
                     return None, None, *plan.backward(inputs, saved, grad_outputs)
             return None, None, *plan.backward(inputs, saved, grad_outputs)
 
-    Function._backward_cls.__name__ = f"{op.name}_backward"  # type: ignore[attr-defined]
+    node_type = Function._backward_cls  # type: ignore[attr-defined]
+    node_type.__name__ = f"{op.name}_backward"
+    node_type.apply = Function.backward  # Its own `apply` only looks this up, on every call.
     return Function

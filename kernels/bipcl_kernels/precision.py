@@ -15,8 +15,12 @@ without_autocast = torch._C._DisableAutocast
 """A context like `torch.autocast(enabled=False)`, for every device at once and at a tenth of the cost."""
 
 
-def any_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # The first leaves MPS out.
+def _any_autocast_with_mps() -> bool:
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+# torch's own test leaves MPS out.
+any_autocast = _any_autocast_with_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
 
 
 def autocast_inputs(inputs: Any, names: tuple[str, ...]) -> Any:

@@ -21,6 +21,12 @@ def block_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def known_multiple(size: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """`size`, which is a multiple of UNIT, in a form from which the compiler can tell."""
+    return size // UNIT * UNIT
+
+
+@triton.jit
 def load_tile(base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tensor:
     """base[rows, cols] of a row-major matrix that is `width` wide; zero outside it."""
     mask = row_mask[:, None] & (cols < width)[None, :]
@@ -62,11 +68,16 @@ LONG_STREAM_TILINGS = {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128,
 """For the losses, whose loops are long."""
 HOPPER_TILINGS = {(4, 128): Tiling(64, 32, 4, 1)}
 """Faster, and too large for other cards."""
+TENSOR_MEMORY_TILINGS = {(2, 256): Tiling(32, 32, 4, 2), (4, 64): Tiling(32, 32, 4, 2), (4, 128): Tiling(32, 16, 4, 1)}
+"""For a B200, whose 512 columns of tensor memory the others overflow. Tiles of 32 rows use none of it."""
 
 
 def choose_tiling(x: Tensor, long_stream: bool) -> Tiling:
     key = x.element_size(), max(64, padded_width(x.shape[-1]))
-    better = LONG_STREAM_TILINGS if long_stream else HOPPER_TILINGS if _architecture(x.device) == 90 else {}
+    generation = (_architecture(x.device) or 0) // 10
+    if generation in (10, 11) and key in TENSOR_MEMORY_TILINGS:
+        return TENSOR_MEMORY_TILINGS[key]
+    better = LONG_STREAM_TILINGS if long_stream else HOPPER_TILINGS if generation == 9 else {}
     return better.get(key) or TILINGS[key]
 
 

@@ -24,6 +24,11 @@ failures: dict[tuple[Any, ...], str | None] = {}
 """For each variant that has been tried: why it failed, or None."""
 
 
+def size_unit(*sizes: int) -> int:
+    """16 if all sizes are multiples of it, and otherwise 1. Kernels are compiled for both: the first loads faster."""
+    return 1 if any(size % 16 for size in sizes) else 16
+
+
 class KernelOp(Op):
     """An op that has Triton kernels, with what it takes to try them."""
 

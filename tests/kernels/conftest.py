@@ -2,13 +2,18 @@ import pytest
 import torch
 
 from bipcl_kernels.cross_entropy import fallback as loss_fallback
-from bipcl_kernels.cross_entropy.fallback import strips, two_way
+from bipcl_kernels.cross_entropy.fallback import shortcuts, strips, two_way
 from bipcl_kernels.intent_fusion import fallback as fusion_fallback
 from tests.support.ops import Target
 
 
+def as_if_medium(monkeypatch):
+    monkeypatch.setattr(shortcuts, "MAX_WORK", 0)
+
+
 def as_if_large(monkeypatch):
     """Small inputs take the fallbacks' ways for large ones."""
+    as_if_medium(monkeypatch)
     for name in ("WHOLE_ELEMENTS", "GPU_WHOLE_ELEMENTS", "WHOLE_PER_INPUT_ELEMENT", "HALF_PRODUCT_WORK"):
         monkeypatch.setattr(loss_fallback, name, 0)
     for name in ("ONE_TILE_VIEWS", "KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT"):
@@ -45,7 +50,9 @@ TARGETS = [
     param("cuda-torch", "cuda", "torch", as_if_large),
     param("cuda-triton", "cuda", "triton"),
 ]
-WIDE_TARGETS = [
+LOSS_TARGETS = [
+    param("cpu-torch-medium", "cpu", "torch", as_if_medium),
+    param("cuda-torch-medium", "cuda", "torch"),
     param("interpreter-wide", "cpu", "triton", as_if_wide),
     param("interpreter-blocks", "cpu", "triton", as_if_wide_and_large),
     param("cuda-wide", "cuda", "triton", as_if_wide),
@@ -78,7 +85,7 @@ def target(request, monkeypatch):
     return prepare(request, monkeypatch)
 
 
-@pytest.fixture(params=TARGETS + WIDE_TARGETS)
+@pytest.fixture(params=TARGETS + LOSS_TARGETS)
 def loss_target(request, monkeypatch):
-    """The same, with the losses' ways for wide rows too."""
+    """The same, with the losses' ways for medium sizes and for wide rows too."""
     return prepare(request, monkeypatch)

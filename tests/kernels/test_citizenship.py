@@ -43,7 +43,9 @@ class Everything(torch.nn.Module):
             self.clip(h[0], h[1], negatives=z[0], ids=rows, negative_ids=rows + 1),
             self.clip(h[0], z[1]),
             bk.nt_xent(h[0], h[1], valid=rows % 4 > 0, backend=backend),
-            bk.linear_cross_entropy(h, table, rows.expand(2, -1), linear_bias=table[:, 0], label_smoothing=0.1, backend=backend),
+            bk.linear_cross_entropy(
+                h, table, rows.expand(2, -1), linear_bias=table[:, 0], label_smoothing=0.1, backend=backend
+            ),
             bk.sampled_softmax(h[0], z[1], self.propagation(table), positive_ids=rows, backend=backend),
             bk.sampled_softmax(h[0], h[1], z.transpose(0, 1), 0.5, reduction="none", backend=backend).square().mean(),
         ]

@@ -19,30 +19,32 @@ SHARED_BYTES = {
     "120": 101_376,
     "gfx942": 65_536,
 }
+TENSOR_MEMORY_COLUMNS = 512
 MATMUL_KERNELS = {
     "fusion_forward",
     "fusion_backward_rows",
     "fusion_backward_weights",
-    "contrast_scan",
-    "contrast_backward",
+    "softmax_forward",
+    "softmax_backward",
 }
-KERNELS = MATMUL_KERNELS | {"contrast_normalize", "contrast_finish", "hop_rows", "perturb_rows"}
+ROW_KERNELS = {"fusion_sum_parts", "normalize_rows", "finish_losses", "finish_gradients", "hop_rows", "perturb_rows"}
 
-# The widest rows of every tiling, an awkward width, and sizes of 1, which Triton turns into constants.
+# The widest rows of every tiling, an awkward width, and wide rows.
 EVERY_CASE = [
-    *(f"{precision}:{dim}" for precision in ("bfloat16", "float32", "tf32") for dim in (64, 128, 256)),
-    "float16:48:1",
+    *(f"{precision}:{dim}:all" for precision in ("bfloat16", "float32", "tf32") for dim in (64, 128, 256)),
+    "float16:48:all",
+    "float16:1000:all",
 ]
-QUICK_CASES = {"89": ["bfloat16:64", "float32:128", "float32:256"], "90": ["bfloat16:64", "float32:64", "float16:48:1"]}
+QUICK_CASES = {
+    "89": ["float32:128", "float32:256"],
+    "90": ["bfloat16:64:all", "float32:64", "float16:1000"],
+    "100": ["bfloat16:64", "float32:64"],
+}
 
 
 @functools.cache
 def compile_for(architecture):
-    cases = (
-        EVERY_CASE
-        if os.environ.get("BIPCL_COMPILE_ALL")
-        else QUICK_CASES.get(architecture, ["bfloat16:64", "tf32:256"])
-    )
+    cases = EVERY_CASE if os.environ.get("BIPCL_COMPILE_ALL") else QUICK_CASES.get(architecture, ["bfloat16:64"])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.ahead_of_time", architecture, *cases]
     return [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
@@ -51,16 +53,17 @@ def compile_for(architecture):
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(architecture):
     compiled = compile_for(architecture)
-    assert {row["kernel"] for row in compiled} == KERNELS
     assert [row for row in compiled if row["shared"] > SHARED_BYTES[architecture]] == []
+    assert [row for row in compiled if row["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
+    assert {row["kernel"] for row in compiled} == MATMUL_KERNELS | ROW_KERNELS
 
 
 def test_bfloat16_on_hopper_uses_tensor_cores_without_spills():
-    compiled = [row for row in compile_for("90") if row["case"] == "bfloat16:64"]
-    assert [row for row in compiled if row["spilled"]] == []
+    compiled = [row for row in compile_for("90") if row["case"] == "bfloat16:64:all"]
+    assert compiled and [row for row in compiled if row["spilled"]] == []
     assert all(row["tensor_cores"] == ["wgmma"] for row in compiled if row["kernel"] in MATMUL_KERNELS)
 
 
 def test_float32_is_not_rounded_to_tf32():
-    compiled = [row for row in compile_for("90") if row["case"] == "float32:64"]
+    compiled = [row for row in compile_for("90") if row["case"].startswith("float32:64")]
     assert compiled and not any(row["tf32"] for row in compiled)

@@ -32,7 +32,11 @@ OPS = {
     "sampled_softmax": (bk.sampled_softmax, sampled_softmax, [(24, 16), (24, 16), (30, 16)]),
     "clip": (partial(bk.info_nce, symmetric=True), partial(info_nce, symmetric=True), [(24, 16), (24, 16)]),
     "nt_xent": (bk.nt_xent, nt_xent, [(24, 16), (24, 16)]),
-    "linear_cross_entropy": (with_targets(bk.linear_cross_entropy), with_targets(linear_cross_entropy), [(4, 16), (24, 16)]),
+    "linear_cross_entropy": (
+        with_targets(bk.linear_cross_entropy),
+        with_targets(linear_cross_entropy),
+        [(4, 16), (24, 16)],
+    ),
     "wide rows": (bk.info_nce, info_nce, [(2, 6, 260), (2, 6, 260)]),
     "propagate": (fused_propagate, lambda x: propagate(MATRIX.to(x), x, 2, ROWS), [(24, 16)]),
 }

@@ -60,7 +60,9 @@ def test_invalid_rows_may_hold_anything(loss_target):
 @pytest.mark.parametrize("shape", [(0, 16), (2, 0, 16), (0, 4, 16), (5, 16)])
 def test_no_valid_row_gives_zero(loss_target, shape):
     op = partial(
-        bk.info_nce, valid=torch.zeros(shape[:-1], dtype=torch.bool, device=loss_target.device), backend=loss_target.backend
+        bk.info_nce,
+        valid=torch.zeros(shape[:-1], dtype=torch.bool, device=loss_target.device),
+        backend=loss_target.backend,
     )
     loss, *gradients = results(op, make_views(*shape), torch.float32, loss_target.device)
     assert loss.shape == shape[:-2]

@@ -47,7 +47,9 @@ def test_every_negative_is_a_hit(loss_target):
 def test_whole_catalogue_is_the_full_softmax(loss_target):
     ids = torch.randint(150, (20,))
     assert_matches(
-        lambda q, items: bk.sampled_softmax(q, items[ids], items, positive_ids=moved(ids, q), backend=loss_target.backend),
+        lambda q, items: bk.sampled_softmax(
+            q, items[ids], items, positive_ids=moved(ids, q), backend=loss_target.backend
+        ),
         lambda q, items: F.cross_entropy(q @ items.T, ids),
         [torch.randn(20, 16), torch.randn(150, 16)],
         device=loss_target.device,

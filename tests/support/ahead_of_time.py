@@ -1,87 +1,81 @@
-"""Compiles what the public ops really launch, for GPUs that are not here, and prints a JSON line for each kernel.
+"""Compiles what the public ops really launch, for GPUs that are not here, and prints a JSON line for each binary.
 
-python -m tests.support.ahead_of_time TARGET DTYPE:DIM[:ROWS] ...     for example: 90 bfloat16:64 tf32:48
+python -m tests.support.ahead_of_time TARGET DTYPE:DIM[:all] ...     for example: 90 bfloat16:64 tf32:48:all
+
+With `all`, it also compiles the variants in which the losses' options are on.
 """
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 import tempfile
-from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import bipcl_kernels as bk
-from bipcl_kernels import backends
+from bench.pretend_gpu import pretend_gpu
+from bipcl_kernels import launch
+from tests.support.ops import forget_plans
+
+ROWS = 48
 
 
-def call_ops(dtype, dim, rows):
-    def leaf(*shape):
+def calls(dtype, dim, every_variant):
+    def leaf(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
-    x, ids = leaf(rows, dim), torch.arange(rows)
-    valid = torch.ones(rows, dtype=torch.bool)
-    outputs = [
-        *bk.intent_fusion(x, leaf(dim, rows), leaf(2 * dim, dim), backend="triton"),
-        bk.info_nce(x, x, valid=valid, backend="triton"),
-        bk.perturb(x),
-        bk.sampled_softmax(x, x, x, positive_ids=ids, backend="triton"),
-        bk.propagate(bk.CsrGraph.from_torch(torch.eye(rows)), x, 1, ids),
-    ]
-    sum(output.sum() for output in outputs).backward()
-    if dtype == torch.bfloat16 and dim == 64:  # The variants in which optional pointers are absent.
-        (bk.info_nce(x, x) + bk.intent_fusion(x, leaf(dim, rows), leaf(2 * dim, dim))[0].sum()).backward()
-        bk.info_nce(x.detach(), x.detach())
-    if dtype != torch.float32:
-        bk.info_nce(x, x, reduction="none").backward(torch.ones(rows))
+    x, temperature, ids = leaf(ROWS, dim), leaf(dtype=torch.float32), torch.arange(ROWS)
+    valid, log_q, triton_only = ids >= 0, torch.zeros(ROWS), {"backend": "triton"}
+    yield lambda: bk.info_nce(x, x, **triton_only)
+    yield lambda: bk.info_nce(x, x, temperature, symmetric=True, **triton_only)
+    if dim <= 256:
+        yield lambda: bk.intent_fusion(x, leaf(dim, ROWS), leaf(2 * dim, dim), **triton_only)[0]
+    yield lambda: bk.perturb(x, **triton_only)
+    yield lambda: bk.propagate(bk.CsrGraph.from_torch(torch.eye(ROWS)), x, 1, ids, **triton_only)
+    if every_variant:
+        yield lambda: bk.linear_cross_entropy(x, x, ids, linear_bias=leaf(ROWS), label_smoothing=0.1, **triton_only)
+        yield lambda: bk.nt_xent(x, x, valid=valid, reduction="none", **triton_only)
+        yield lambda: bk.info_nce(x, x, negatives=x, ids=ids, negative_ids=ids, valid=valid, **triton_only)
+        corrected = {"positive_ids": ids, "negative_ids": ids, "positive_log_q": log_q, "negative_log_q": log_q}
+        yield lambda: bk.sampled_softmax(x, x, x, temperature, **corrected, valid=valid, reduction="sum", **triton_only)
+        yield lambda: bk.sampled_softmax(x, x, x.detach(), **triton_only)
+        yield lambda: bk.info_nce(x.detach(), x.detach(), **triton_only)
+        if dim <= 256:
+            yield lambda: bk.intent_fusion(x, leaf(dim, 1), leaf(2 * dim, dim), **triton_only)[0]
 
 
-def record_launches(dtype, dim, rows):
-    launches = []
-
-    def record(kernel, *arguments, grid, warmup, **options):
-        launches.append((kernel, arguments, options))
-
-    with mock.patch.object(JITFunction, "run", record), mock.patch.object(backends, "on_gpu", lambda x: True):
-        call_ops(dtype, dim, rows)
-    return launches
-
-
-def compile_launch(target, kernel, arguments, options):
-    backend = make_backend(target)
-    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
-    parsed, signature, constants, attributes = kernel._pack_args(backend, options, *bound)
-    return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=parsed.__dict__)
-
-
-def describe(compiled):
-    figures = {"shared": compiled.metadata.shared}
-    if "cubin" in compiled.asm:
+def describe(binary):
+    figures = {"kernel": binary.name, "shared": binary.metadata.shared}
+    figures["tensor_memory"] = getattr(binary.metadata, "tmem_size", None) or 0
+    if "cubin" in binary.asm:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(compiled.asm["cubin"])
+            file.write(binary.asm["cubin"])
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-        instructions = [name for name in ("wgmma", "tcgen05", "mma.sync") if name in compiled.asm["ptx"]]
+        instructions = [name for name in ("wgmma", "tcgen05", "mma.sync") if name in binary.asm["ptx"]]
         figures |= {"registers": int(registers), "spilled": int(spilled), "tensor_cores": instructions}
-        figures["tf32"] = ".tf32" in compiled.asm["ptx"]
+        figures["tf32"] = ".tf32" in binary.asm["ptx"]
     return figures
 
 
 def main(architecture, *cases):
-    target = GPUTarget("cuda", int(architecture), 32) if architecture.isdigit() else GPUTarget("hip", architecture, 64)
-    for case in cases:
-        precision, dim, rows = [*case.split(":"), "256"][:3]
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-        dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
-        for kernel, arguments, options in record_launches(dtype, int(dim), int(rows)):
-            figures = describe(compile_launch(target, kernel, arguments, options))
-            print(json.dumps({"case": case, "kernel": kernel.__name__, **figures}), flush=True)
+    with pretend_gpu(architecture):
+        for case in cases:
+            precision, dim, *every_variant = case.split(":")
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+            dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
+            forget_plans()
+            launch._binaries.clear()
+            for call in calls(dtype, int(dim), every_variant):
+                with contextlib.suppress(triton.OutOfResources):  # The binary's figures show that.
+                    if (output := call()).requires_grad:
+                        output.sum().backward()
+            for binary in launch._binaries.values():
+                print(json.dumps({"case": case, **describe(binary)}), flush=True)
 
 
 if __name__ == "__main__":

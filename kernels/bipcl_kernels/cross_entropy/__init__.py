@@ -83,13 +83,14 @@ class CrossEntropyOp(KernelOp):
 
     def variant(self, inputs: Inputs, options: Any) -> tuple[Any, ...]:
         problem = self.problem(inputs, options)
-        is_bounded = problem.is_bounded(inputs)
-        return inputs.queries.shape[-1], problem.pairing, problem.reduction, is_bounded, problem.smoothing > 0
+        flags = problem.is_bounded(inputs), problem.smoothing > 0
+        return inputs.queries.shape[-1], problem.size_unit, problem.pairing, problem.reduction, *flags
 
     def sample(self, inputs: Inputs, options: Any, generator: torch.Generator) -> tuple[Inputs, Any]:
         problem, dim = self.problem(inputs, options), inputs.queries.shape[-1]
         groups = (2,) if problem.cosine else ()
-        rows, negatives = (*groups, 150), (*groups, 300)  # Several tiles, the last of them ragged.
+        n_rows, n_negatives = (150, 300) if problem.size_unit == 1 else (144, 304)  # Several tiles, the last ragged.
+        rows, negatives = (*groups, n_rows), (*groups, n_negatives)
 
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..precision import LOG2_E, SAFE_EXPONENT
+from ..trial import size_unit
 
 SMALLEST_NORM = 1e-12
 """Shorter rows count as zero: they have cosine 0 with everything and get no gradient."""
@@ -74,7 +75,7 @@ class Problem(NamedTuple):
     n_negatives: int
     """These three count the rows of `queries`, `positives` and `negatives` in a group."""
     temperature: float
-    """It is not used if `Inputs` has one."""
+    """1 if `Inputs` has one."""
     reduction: str
     loss_shape: tuple[int, ...]
     """Under a reduction, one loss for each group or one for all. Two-way pairings otherwise have 2N a group."""
@@ -85,6 +86,10 @@ class Problem(NamedTuple):
     @property
     def is_two_way(self) -> bool:
         return self.pairing in (Pairing.SYMMETRIC, Pairing.VIEWS)
+
+    @property
+    def size_unit(self) -> int:
+        return size_unit(self.n_rows, self.n_positives, self.n_negatives)
 
     @property
     def sum_factor(self) -> float:

@@ -28,7 +28,7 @@ class EarlyGradients(Plan):
 
     def forward(self, inputs: Inputs) -> list[Tensor]:
         loss, *saved = self.plan.forward(inputs)
-        gradients = self.plan.backward(inputs, saved, [torch.ones_like(loss)])
+        gradients = Gradients._make(self.plan.backward(inputs, saved, [torch.ones_like(loss)]))
         return [loss, *(getattr(gradients, name) for name in self.names)]
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cross_entropy.reference import reduce
+from ..cross_entropy.reference import cross_entropy
 
 
 def info_nce(
@@ -31,8 +31,8 @@ def info_nce(
             is_negative = is_negative & valid[..., :n, None] & valid[..., None, :]
         is_positive = torch.eye(n, m, dtype=torch.bool, device=a.device)
         logits = logits.masked_fill(~(is_negative | is_positive), -math.inf)
-    losses = -torch.log_softmax(logits, dim=-1).diagonal(0, -2, -1)
+    targets, valid = torch.arange(n, device=a.device), None if valid is None else valid[..., :n]
+    loss = cross_entropy(logits, targets, valid, reduction)
     if symmetric:
-        reverse = logits.mT if m == n else logits[..., :n].mT
-        losses = (losses - torch.log_softmax(reverse, dim=-1).diagonal(0, -2, -1)) / 2
-    return reduce(losses, None if valid is None else valid[..., :n], reduction)
+        loss = (loss + cross_entropy(logits.mT if m == n else logits[..., :n].mT, targets, valid, reduction)) / 2
+    return loss

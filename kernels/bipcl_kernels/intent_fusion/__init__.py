@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
 from ..checks import check_count, check_floats, check_shape
 from ..op import Plan, Request
-from ..trial import KernelOp
+from ..trial import KernelOp, size_unit
 from . import reference
 from .fallback import FallbackPlan
 from .inputs import Inputs
@@ -71,15 +71,16 @@ class IntentFusionOp(KernelOp):
     def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         from .kernel import KernelPlan
 
-        return KernelPlan(inputs)
+        return KernelPlan(inputs, request)
 
-    def variant(self, inputs: Inputs, options: Options) -> tuple[int, bool]:
+    def variant(self, inputs: Inputs, options: Options) -> tuple[int, int, int]:
         dim, intents = inputs.prototypes.shape
-        return dim, intents % 16 == 0
+        return dim, size_unit(inputs.x.numel() // dim), size_unit(intents)
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
-        dim, is_aligned = self.variant(inputs, options)
-        shapes = (150, dim), (dim, 144 if is_aligned else 141), (2 * dim, dim)
+        dim, *units = self.variant(inputs, options)
+        n_rows, n_intents = (141 if unit == 1 else 144 for unit in units)  # Several tiles, the last ragged.
+        shapes = (n_rows, dim), (dim, n_intents), (2 * dim, dim)
         x, prototypes, gate_weight = (torch.randn(shape, generator=generator) for shape in shapes)
         return Inputs(x, 2 * prototypes / dim**0.5, gate_weight / dim**0.5), options
 

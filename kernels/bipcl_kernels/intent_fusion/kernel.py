@@ -4,8 +4,7 @@ x is [N, d], P is [d, K], and W = [Wx; Wz] is [2d, d]. The [N, K] assignment liv
 forward keeps each row's log-sum-exp, and backward recomputes the tiles from it. Nothing uses atomics, so
 results repeat bit for bit.
 
-K arrives as a count of units, 16 or 1, from which the compiler knows whether P's rows are aligned. It is never a
-constant: with K = 1 folded in, the ptxas of triton 3.6 and 3.7 builds a wrong gate on Hopper.
+K is never a compile-time constant: with K = 1 folded in, the ptxas of triton 3.6 and 3.7 builds a wrong gate on Hopper.
 """
 
 import math
@@ -17,11 +16,23 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Pointer, Workspace, empty_like, kernel
-from ..op import Plan
-from ..tiles import LOG2_E, block_of, ceil_div, choose_tiling, load_tile, matmul_options, split_loop, store_tile
+from ..op import Gradients, Plan, Request
+from ..tiles import (
+    LOG2_E,
+    block_of,
+    ceil_div,
+    choose_tiling,
+    known_multiple,
+    load_tile,
+    matmul_options,
+    split_loop,
+    store_tile,
+)
+from ..trial import size_unit
 from .inputs import Inputs
 
 SUM_BLOCK = 512
+GRADIENTS = ("grad_x", "grad_prototypes", "grad_weight")
 
 
 @triton.jit
@@ -40,17 +51,18 @@ def fusion_forward(
     gate_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     n_rows: tl.int32,
-    n_intent_units: tl.int32,
+    n_intents: tl.int32,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    ROW_UNIT: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M rows. It streams the prototypes through an online softmax, then the gate's columns."""
-    n_intents = n_intent_units * INTENT_UNIT
+    n_rows, n_intents = known_multiple(n_rows, ROW_UNIT), known_multiple(n_intents, INTENT_UNIT)
     rows = block_of(tl.program_id(0), BLOCK_M)
     features = tl.arange(0, BLOCK_D)
     is_row, is_feature = rows < n_rows, features < DIM
@@ -104,20 +116,21 @@ def fusion_backward_rows(
     delta_ptr: tl.tensor,
     n_grad_z_rows: tl.int32,
     n_rows: tl.int32,
-    n_intent_units: tl.int32,
+    n_intents: tl.int32,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    ROW_UNIT: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M rows. It writes their gradient, and those of the gate's logits and of z.
 
     `delta` is each row's Σ grad_z ⊙ z, which softmax's backward subtracts.
     """
-    n_intents = n_intent_units * INTENT_UNIT
+    n_rows, n_intents = known_multiple(n_rows, ROW_UNIT), known_multiple(n_intents, INTENT_UNIT)
     rows = block_of(tl.program_id(0), BLOCK_M)
     features = tl.arange(0, BLOCK_D)
     is_row, is_feature = rows < n_rows, features < DIM
@@ -164,7 +177,7 @@ def fusion_backward_weights(
     delta_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     n_rows: tl.int32,
-    n_intent_units: tl.int32,
+    n_intents: tl.int32,
     steps: tl.int32,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -172,6 +185,7 @@ def fusion_backward_weights(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    ROW_UNIT: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M columns of P, Wx or Wz, and sums their gradient over one part of the rows.
@@ -179,7 +193,7 @@ def fusion_backward_weights(
     Each part has a line of `parts`, which holds the three gradients one after the other. Tiles are
     transposed, so that the assignment is a product's left operand, which can stay in registers.
     """
-    n_intents = n_intent_units * INTENT_UNIT
+    n_rows, n_intents = known_multiple(n_rows, ROW_UNIT), known_multiple(n_intents, INTENT_UNIT)
     block, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
     features = tl.arange(0, BLOCK_D)
     is_feature = features < DIM
@@ -224,13 +238,13 @@ def fusion_sum_parts(
     grad_prototypes_ptr: tl.tensor,
     grad_weight_ptr: tl.tensor,
     n_parts: tl.int32,
-    n_intent_units: tl.int32,
+    n_intents: tl.int32,
     DIM: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program owns BLOCK elements of the weights' gradients, and adds up their parts."""
-    prototype_size = n_intent_units.to(tl.int64) * (INTENT_UNIT * DIM)
+    prototype_size = known_multiple(n_intents, INTENT_UNIT).to(tl.int64) * DIM
     size = prototype_size + 2 * DIM * DIM
     elements = block_of(tl.program_id(0), BLOCK)
     acc = tl.zeros([BLOCK], tl.float32)
@@ -243,32 +257,39 @@ def fusion_sum_parts(
 
 
 class KernelPlan(Plan):
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, request: Request) -> None:
         x, (dim, n_intents) = inputs.x, inputs.prototypes.shape
-        self.rows_shape, self.device = x.shape[:-1], x.device
-        n_rows = math.prod(self.rows_shape)
+        n_rows = math.prod(x.shape[:-1])
         tiling = choose_tiling(x, long_stream=False)
         row_blocks = ceil_div(n_rows, tiling.block_m)
         column_blocks = ceil_div(n_intents, tiling.block_m) + 2 * ceil_div(dim, tiling.block_m)
         split = split_loop(n_rows, tiling.block_n, column_blocks, x.device)
         weight_elements = dim * (n_intents + 2 * dim)
-        intent_unit = 1 if n_intents % 16 else 16
 
-        self.scratch = Workspace("scratch", x.device)
-        names = ("x", "prototypes", "h", "z", "gate", "grad_h", "grad_z", "grad_x", "grad_prototypes", "grad_weight")
+        # The compiler is promised the gate and the log-sum-exp as tensors of their own.
+        self.traced = request.traced
+        state = ("gate", "lse") if self.traced else ("workspace",)
+        self.workspace = Workspace("workspace", x.device)
+        scratch_size = 2 * x.numel() * x.element_size() + 4 * split.parts * weight_elements
+        self.scratch = self.workspace.or_own(
+            scratch_size if request.needs_gradient and not request.traced else math.inf
+        )
+        names = ("x", "prototypes", "h", "z", "grad_h", "grad_z", *GRADIENTS)
         arguments = matmul_options(x, tiling) | {f"{name}_ptr": Pointer(name, x.dtype) for name in names}
         arguments |= {
             "weight_ptr": Pointer("gate_weight", x.dtype),
-            "lse_ptr": Pointer("lse", torch.float32),
+            "gate_ptr": Pointer("gate", x.dtype) if self.traced else self.workspace.reserve(n_rows * dim, x.dtype),
+            "lse_ptr": Pointer("lse", torch.float32) if self.traced else self.workspace.reserve(n_rows),
             "grad_gate_logits_ptr": self.scratch.reserve(n_rows * dim, x.dtype),
             "total_grad_z_ptr": self.scratch.reserve(n_rows * dim, x.dtype),
             "delta_ptr": self.scratch.reserve(n_rows),
             "parts_ptr": self.scratch.reserve(split.parts * weight_elements),
             "n_rows": n_rows,
-            "n_intent_units": n_intents // intent_unit,
+            "n_intents": n_intents,
             "n_parts": split.parts,
             "steps": split.steps,
-            "INTENT_UNIT": intent_unit,
+            "ROW_UNIT": size_unit(n_rows),
+            "INTENT_UNIT": size_unit(n_intents),
             "BLOCK": SUM_BLOCK,
         }
         weight_launches = [
@@ -278,33 +299,36 @@ class KernelPlan(Plan):
 
         def backward(has_grad_z: bool) -> Launcher:
             rows = Launch(fusion_backward_rows, (row_blocks,), arguments | {"n_grad_z_rows": n_rows * has_grad_z})
-            return Launcher(x.device, [rows, *weight_launches])
+            return Launcher(
+                x.device,
+                (*Inputs._fields, "z", *state, "grad_h", "grad_z", "scratch", *GRADIENTS),
+                [rows, *weight_launches],
+            )
 
-        self.launch_forward = Launcher(x.device, [Launch(fusion_forward, (row_blocks,), arguments)])
+        self.launch_forward = Launcher(
+            x.device, (*Inputs._fields, "h", "z", *state), [Launch(fusion_forward, (row_blocks,), arguments)]
+        )
         self.launch_backward, self.launch_backward_of_h = backward(has_grad_z=True), backward(has_grad_z=False)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         h = empty_like(inputs.x)
-        z, gate = torch.empty_like(h), torch.empty_like(h)
-        lse = torch.empty(self.rows_shape, dtype=torch.float32, device=self.device)
-        self.launch_forward(inputs, h=h, z=z, gate=gate, lse=lse)
-        return h, z, gate, lse
+        results: tuple[Tensor, ...]
+        if self.traced:
+            results = h, torch.empty_like(h), torch.empty_like(h), h.new_empty(h.shape[:-1], dtype=torch.float32)
+        else:
+            results = h, torch.empty_like(h), self.workspace.allocate()
+        self.launch_forward(*inputs, *results)
+        return results
 
-    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]) -> Inputs:
-        z, gate, lse = saved
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]) -> Gradients:
+        x, prototypes, gate_weight = inputs
         grad_h, grad_z = grad_outputs
-        gradients = Inputs(empty_like(inputs.x), empty_like(inputs.prototypes), empty_like(inputs.gate_weight))
-        launch = self.launch_backward_of_h if grad_z is None else self.launch_backward
-        launch(
-            inputs,
-            scratch=self.scratch.allocate(),
-            z=z,
-            gate=gate,
-            lse=lse,
-            grad_h=torch.zeros_like(z) if grad_h is None else grad_h,
-            grad_z=z if grad_z is None else grad_z,  # It is not read then.
-            grad_x=gradients.x,
-            grad_prototypes=gradients.prototypes,
-            grad_weight=gradients.gate_weight,
-        )
+        launch = self.launch_backward
+        if grad_h is None:
+            grad_h = torch.zeros_like(x)
+        if grad_z is None:
+            launch, grad_z = self.launch_backward_of_h, grad_h  # That launch reads none of it.
+        gradients = empty_like(x), empty_like(prototypes), empty_like(gate_weight)
+        scratch = None if self.scratch is self.workspace else self.scratch.allocate()
+        launch(*inputs, *saved, grad_h, grad_z, scratch, *gradients)
         return gradients

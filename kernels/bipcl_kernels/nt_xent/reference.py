@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cross_entropy.reference import reduce
+from ..cross_entropy.reference import cross_entropy
 
 
 def nt_xent(
@@ -31,6 +31,4 @@ def nt_xent(
     if ids is not None or valid is not None:
         left_out = left_out & ~is_self.roll(n, 1)
     logits = (views / temperature @ views.mT).masked_fill(left_out, -math.inf)
-    partners = torch.arange(2 * n, device=a.device).roll(n).expand(logits.shape[:-1])
-    losses = -torch.log_softmax(logits, dim=-1).gather(-1, partners.unsqueeze(-1)).squeeze(-1)
-    return reduce(losses, valid, reduction)
+    return cross_entropy(logits, torch.arange(2 * n, device=a.device).roll(n), valid, reduction)

@@ -50,9 +50,13 @@ class Views:
             "n_views": len(inputs.noise),
             "epsilon": epsilon,
         }
-        self.launch = Launcher(x.device, [Launch(perturb_rows, (ceil_div(n_rows, arguments["BLOCK_M"]),), arguments)])
+        self.launch = Launcher(
+            x.device,
+            (*inputs._fields, "views"),
+            [Launch(perturb_rows, (ceil_div(n_rows, arguments["BLOCK_M"]),), arguments)],
+        )
 
     def __call__(self, inputs: Any) -> Tensor:
-        views = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        self.launch(inputs, views=views)
+        views = torch.empty(size=self.shape, dtype=self.dtype, device=self.device)
+        self.launch(*inputs, views)
         return views

@@ -89,7 +89,7 @@ def hop(graph: CsrGraph, x: Tensor, rows: Tensor, ends: Tensor, transposed: bool
     n_rows, dim = rows.shape[0], x.shape[1]
     out = x.new_zeros(graph.shape[1] if transposed else n_rows, dim, dtype=torch.float32)
     tensors = _Tensors(x, out, graph.offsets, graph.columns, graph.values_as(torch.float32), rows, ends)
-    _launcher(x.device, tuple([tensor.dtype for tensor in tensors]), n_rows, dim, transposed)(tensors)
+    _launcher(x.device, tuple([tensor.dtype for tensor in tensors]), n_rows, dim, transposed)(*tensors)
     return out.to(x.dtype)
 
 
@@ -101,4 +101,4 @@ def _launcher(
     programs = PROGRAMS_PER_PROCESSOR * processor_count(device) if n_rows else 0
     pointers = {f"{name}_ptr": Pointer(name, dtype) for name, dtype in zip(_Tensors._fields, dtypes, strict=True)}
     sizes = {"n_rows": n_rows, "DIM": dim, "BLOCK_D": width, "BLOCK_E": 16, "TRANSPOSED": transposed, "num_warps": 2}
-    return Launcher(device, [Launch(hop_rows, (programs, ceil_div(dim, width)), pointers | sizes)])
+    return Launcher(device, _Tensors._fields, [Launch(hop_rows, (programs, ceil_div(dim, width)), pointers | sizes)])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..cross_entropy.reference import reduce
+from ..cross_entropy.reference import cross_entropy
 
 
 def sampled_softmax(
@@ -31,4 +31,5 @@ def sampled_softmax(
         others = others - negative_log_q
     if positive_ids is not None and negative_ids is not None:
         others = others.masked_fill(positive_ids[:, None] == negative_ids, -math.inf)
-    return reduce(-torch.log_softmax(torch.cat([own, others], dim=1), dim=1)[:, 0], valid, reduction)
+    first = torch.zeros(len(queries), dtype=torch.int64, device=queries.device)
+    return cross_entropy(torch.cat([own, others], dim=1), first, valid, reduction)

@@ -11,6 +11,7 @@ from ...precision import product_dtype, sum_dtype
 from ..problem import Gradients, Inputs, Pairing, Problem
 from .method import Method, Scale, Setting
 from .operands import Operands, to_input_gradients, to_operands
+from .shortcuts import find_shortcut
 from .strips import Strips
 from .two_way import TwoWay
 from .whole import Whole
@@ -50,6 +51,7 @@ class FallbackPlan(Plan):
         else:
             self.method = Whole(setting) if n_logits <= most_logits or not problem.n_groups else Strips(setting)
 
+        self.shortcut = find_shortcut(problem, inputs, n_logits * (4 if problem.pairing is Pairing.VIEWS else 1))
         self.dtype = setting.sum_dtype
         rows_per_group = problem.n_rows * (2 if problem.is_two_way else 1)
         self.rows_shape = (rows_per_group,) if problem.n_groups == 1 else (problem.n_groups, rows_per_group)

@@ -12,9 +12,6 @@ from ..problem import Pairing
 from .method import Method, Scale, exclude_equal_ids, valid_weights
 from .operands import OperandGradients, Operands
 
-EXP_ELEMENTS = 1 << 13
-"""Past this, a multiplication and `exp2` are faster than `exp`."""
-
 
 class Whole(Method):
     def forward(self, operands: Operands, scale: Scale) -> Sequence[Any]:
@@ -37,44 +34,47 @@ class Whole(Method):
             logits.diagonal(0, -2, -1).copy_(own)
 
         log_probabilities = torch.log_softmax(logits, -1, out=logits)
+        targets: Any = ids.long().unsqueeze(1) if problem.pairing is Pairing.TARGETS and ids is not None else None
         if problem.pairing is Pairing.SEPARATE:
             own = log_probabilities.select(-1, 0)
         elif problem.pairing is Pairing.IN_BATCH:
             own = log_probabilities.diagonal(0, -2, -1)
         else:
-            own = log_probabilities.gather(1, ids.long().unsqueeze(1)).squeeze_(1)  # type: ignore[union-attr]
+            own = log_probabilities.gather(1, targets).squeeze_(1)
         losses = own.lerp(log_probabilities.mean(-1), problem.smoothing).neg_() if problem.smoothing else own.neg()
-        return losses, log_probabilities, own
+        if not self.setting.is_training:
+            return (losses,)
+
+        # The logits' gradient for a weight of 1. Subtracting 1 from a probability near 1 would leave only rounding.
+        grad_own = own.expm1()
+        if problem.pairing is Pairing.SEPARATE:
+            grad_logits = log_probabilities.narrow(-1, 1, problem.n_negatives).mul(LOG2_E).exp2_()
+        else:
+            grad_logits = log_probabilities.mul_(LOG2_E).exp2_()  # Twice as fast as exp.
+        if problem.pairing is Pairing.IN_BATCH:
+            own.copy_(grad_own)
+        elif problem.smoothing:
+            grad_logits.scatter_(1, targets, grad_own.unsqueeze(1) + problem.smoothing)
+            grad_logits -= problem.smoothing / problem.n_negatives
+        elif problem.pairing is Pairing.TARGETS:
+            grad_logits.scatter_(1, targets, grad_own.unsqueeze(1))
+        return losses, grad_logits.to(work), grad_own
 
     def backward(self, operands: Operands, scale: Scale, saved: Sequence[Any], weights: Tensor) -> OperandGradients:
-        setting, problem, work = self.setting, self.setting.problem, self.setting.product_dtype
-        log_probabilities, own = saved
-        if problem.pairing is Pairing.SEPARATE:
-            log_probabilities = log_probabilities.narrow(-1, 1, problem.n_negatives)
-        is_small = log_probabilities.numel() <= EXP_ELEMENTS
-        grad_logits = log_probabilities.exp() if is_small else log_probabilities.mul(LOG2_E).exp2_()
-
-        grad_own = own.expm1()  # Subtracting 1 from a probability near 1 would leave only rounding error.
-        if problem.pairing is Pairing.IN_BATCH:
-            grad_logits.diagonal(0, -2, -1).copy_(grad_own)
-        elif problem.pairing is Pairing.TARGETS:
-            if problem.smoothing:
-                grad_own += problem.smoothing
-            grad_logits.scatter_(1, operands.query_ids.long().unsqueeze(1), grad_own.unsqueeze_(1))  # type: ignore[union-attr]
-            if problem.smoothing:
-                grad_logits -= problem.smoothing / problem.n_negatives
+        setting, work, wide = self.setting, self.setting.product_dtype, self.setting.sum_dtype
+        grad_logits, grad_own = saved
         weights = valid_weights(weights, operands.valid)
-        if problem.pairing is not Pairing.TARGETS:
+        if setting.problem.pairing is not Pairing.TARGETS:
             weights = weights * scale
-        grad_logits *= weights
+        weighted_queries = operands.queries.to(wide) * weights
 
-        grad_bias = grad_logits.sum(0) if setting.bias_needs_gradient else None
-        grad_logits = grad_logits.to(work)
-        grad_queries = product(grad_logits, operands.keys.to(work))
-        grad_keys = product(grad_logits.mT, operands.queries.to(work)) if setting.keys_need_gradient else None
-        grad_positives = None
+        grad_queries = product(grad_logits, operands.keys.to(work)).to(wide)
+        grad_keys = product(grad_logits.mT, weighted_queries.to(work)) if setting.keys_need_gradient else None
+        grad_positives = grad_bias = None
         if operands.positives is not None:
-            grad_own = grad_own.unsqueeze_(-1).mul_(weights)
-            grad_queries = grad_queries.to(setting.sum_dtype).addcmul_(grad_own, operands.positives)
-            grad_positives = grad_own * operands.queries
-        return OperandGradients(grad_queries, grad_keys, grad_positives, grad_bias)
+            grad_own = grad_own.unsqueeze(-1)
+            grad_queries.addcmul_(grad_own, operands.positives)
+            grad_positives = weighted_queries.mul_(grad_own)
+        if setting.bias_needs_gradient:
+            grad_bias = weights.expand(len(grad_logits), 1).T @ grad_logits.to(wide)
+        return OperandGradients(grad_queries.mul_(weights), grad_keys, grad_positives, grad_bias)

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from ...launch import Launch, Launcher
+from ...op import Gradients
 from ...tiles import ceil_div, choose_tiling, matmul_options, split_loop
-from ..problem import Gradients, Inputs, Problem
-from .plan import KernelPlan
+from ..problem import Inputs, Problem
+from .plan import GRADIENT_NAMES, KernelPlan
 from .softmax import softmax_backward, softmax_forward
+
+FORWARD_TENSORS = (*Inputs._fields, "workspace", "loss", "mean_key", "mean_bias")
+BACKWARD_TENSORS = (*Inputs._fields, *GRADIENT_NAMES, "workspace", "scratch", "mean_key", "grad_loss", "row_weights")
 
 
 class FusedPlan(KernelPlan):
@@ -27,9 +31,12 @@ class FusedPlan(KernelPlan):
             "first_part": 0,
             "BOUNDED": problem.is_bounded(inputs) and self.dtype != torch.float16,
             "TRANSPOSED": False,
+            "UNIT": problem.size_unit,
         }
-        self.launch_forward = Launcher(self.device, [*self.normalize_rows(), self._softmax(), self.finish_losses()])
-        self.launch_backward = Launcher(self.device, self._backward_launches() if needs_gradient else [])
+        forward = [*self.normalize_rows(), self._softmax(), self.finish_losses()]
+        backward = self._backward_launches() if needs_gradient else []
+        self.launch_forward = Launcher(self.device, FORWARD_TENSORS, forward)
+        self.launch_backward = Launcher(self.device, BACKWARD_TENSORS, backward)
 
     def _softmax(self) -> Launch:
         programs = self.n_groups * ceil_div(self.n_queries, self.tiling.block_m)
@@ -46,7 +53,9 @@ class FusedPlan(KernelPlan):
     def _backward_launches(self) -> list[Launch]:
         programs = self.n_groups * ceil_div(self.key_count, self.tiling.block_m)
         split = split_loop(self.n_queries, self.tiling.block_n, programs, self.device)
-        parts = self.scratch.reserve(split.parts * self.key_rows * self.dim) if self.keys_need_gradient else None
+        size = split.parts * self.key_rows * self.dim
+        self.scratch = self.workspace.or_own(4 * size * self.keys_need_gradient)
+        parts = self.scratch.reserve(size) if self.keys_need_gradient else None
         self.reserve_bias_parts(split.parts)
         self.arguments |= {"key_parts_ptr": parts, "n_key_parts": split.parts}
         walk = Launch(
@@ -61,24 +70,13 @@ class FusedPlan(KernelPlan):
     def forward(self, inputs: Inputs) -> tuple[Tensor | None, ...]:
         loss, mean_key, mean_bias = self.start_forward(inputs)
         workspace = self.workspace.allocate()
-        self.launch_forward(inputs, workspace=workspace, loss=loss, mean_key=mean_key, mean_bias=mean_bias)
+        self.launch_forward(*inputs, workspace, loss, mean_key, mean_bias)
         return loss, workspace, mean_key
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
         workspace, mean_key = saved
         grad_loss, row_weights = self.split_weights(*grad_outputs)
         gradients = self.allocate_gradients(inputs)
-        self.launch_backward(
-            inputs,
-            workspace=workspace,
-            scratch=self.scratch.allocate(),
-            mean_key=mean_key,
-            grad_loss=grad_loss,
-            row_weights=row_weights,
-            grad_queries=gradients.queries,
-            grad_positives=gradients.positives,
-            grad_negatives=gradients.negatives,
-            grad_temperature=gradients.temperature,
-            grad_bias=gradients.bias,
-        )
+        scratch = None if self.scratch is self.workspace else self.scratch.allocate()
+        self.launch_backward(*inputs, *gradients, workspace, scratch, mean_key, grad_loss, row_weights)
         return gradients

@@ -13,6 +13,7 @@ from ...tiles import ceil_div, row_options
 from ..problem import Gradients, Inputs, Pairing, Problem, check_targets
 from .rows import finish_gradients, finish_losses, normalize_rows
 
+GRADIENT_NAMES = tuple(f"grad_{name}" for name in Gradients._fields)
 FLOAT16_LIFT = 8192.0
 """Probabilities would underflow float16, so they enter backward's products multiplied by this."""
 
@@ -23,10 +24,9 @@ class KernelPlan(Plan):
     def __init__(self, problem: Problem, inputs: Inputs, needs_gradient: frozenset[str]) -> None:
         self.problem = problem
         self.needs_gradient = needs_gradient
+        self.gradient_places = [Inputs._fields.index(name) for name in needs_gradient]
         self.device, self.dtype, self.dim = inputs.queries.device, inputs.queries.dtype, inputs.queries.shape[-1]
         self.workspace = Workspace("workspace", self.device)
-        self.scratch = Workspace("scratch", self.device)
-        """For what only backward needs."""
         self.row_options = row_options(self.dim)
 
         # The sizes as the softmax sees them.
@@ -208,7 +208,7 @@ class KernelPlan(Plan):
         """Returns an empty loss and, for label smoothing, the means of the keys and of the bias."""
         if self.host_checks_targets:
             check_targets(self.problem, inputs.ids, inputs.valid)  # type: ignore[arg-type]
-        loss = torch.empty(self.problem.loss_shape, dtype=torch.float32, device=self.device)
+        loss = torch.empty(size=self.problem.loss_shape, dtype=torch.float32, device=self.device)
         if not self.problem.smoothing:
             return loss, None, None
         mean_key, mean_bias = (
@@ -225,12 +225,9 @@ class KernelPlan(Plan):
         largest = grad_output.abs().amax().clamp_(min=1e-30)  # The rows' weights must fit float16.
         return largest, grad_output / largest
 
-    def allocate_gradients(self, inputs: Inputs) -> Gradients:
-        needed = self.needs_gradient
-        return Gradients(
-            queries=empty_like(inputs.queries) if "queries" in needed else None,
-            positives=empty_like(inputs.positives) if "positives" in needed else None,
-            negatives=empty_like(inputs.negatives) if "negatives" in needed else None,
-            temperature=empty_like(inputs.temperature) if "temperature" in needed else None,
-            bias=empty_like(inputs.bias) if "bias" in needed else None,
-        )
+    def allocate_gradients(self, inputs: Inputs) -> list[Tensor | None]:
+        """For each input, an empty gradient or None."""
+        gradients: list[Tensor | None] = [None] * len(inputs)
+        for place in self.gradient_places:
+            gradients[place] = empty_like(inputs[place])
+        return gradients

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from ...launch import kernel
-from ...tiles import LOG2_E, load_tile, store_tile
+from ...tiles import LOG2_E, known_multiple, load_tile, store_tile
 from .common import logit_scale
 
 PITCH_UNIT = tl.constexpr(16)
@@ -99,6 +99,7 @@ def softmax_forward(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    UNIT: tl.constexpr,
     BOUNDED: tl.constexpr,
     IN_BATCH: tl.constexpr,
     IDS_ARE_TARGETS: tl.constexpr,
@@ -110,6 +111,9 @@ def softmax_forward(
     It writes the part's largest logit `row_max`, its Σ exp(s − row_max) and, for training, its Σ exp(s − row_max) key.
     BOUNDED logits cannot overflow, so their `row_max` stays 0. TRANSPOSED reads the block for the second side.
     """
+    n_queries, n_keys = known_multiple(n_queries, UNIT), known_multiple(n_keys, UNIT)
+    first_query, query_count = known_multiple(first_query, UNIT), known_multiple(query_count, UNIT)
+    first_key, key_count = known_multiple(first_key, UNIT), known_multiple(key_count, UNIT)
     batch, first_row = _own_block(query_count, BLOCK_M)
     group = 2 * batch + TRANSPOSED if TWO_SIDES and logits_ptr is not None else batch
     key_group = group ^ 1 if TWO_SIDES else group
@@ -210,6 +214,7 @@ def softmax_backward(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    UNIT: tl.constexpr,
     IN_BATCH: tl.constexpr,
     IDS_ARE_TARGETS: tl.constexpr,
     TARGETS: tl.constexpr,
@@ -223,6 +228,9 @@ def softmax_backward(
     directions' probabilities come from the one tile. The positives' terms are left to `finish_gradients`, except
     under TARGETS, where a key does not know whose positive it is.
     """
+    n_queries, n_keys = known_multiple(n_queries, UNIT), known_multiple(n_keys, UNIT)
+    first_query, query_count = known_multiple(first_query, UNIT), known_multiple(query_count, UNIT)
+    first_key, key_count = known_multiple(first_key, UNIT), known_multiple(key_count, UNIT)
     batch, first_row = _own_block(key_count, BLOCK_M)
     key_group = 2 * batch + 1 if TWO_SIDES and logits_ptr is not None else batch
     group = key_group ^ 1 if TWO_SIDES else key_group

@@ -12,17 +12,27 @@ import torch
 from torch import Tensor
 
 from ...launch import Launch, Launcher, Pointer
+from ...op import Gradients
 from ...tiles import ceil_div, split_loop
-from ..problem import Gradients, Inputs, Pairing, Problem
-from .plan import KernelPlan
+from ..problem import Inputs, Pairing, Problem
+from .plan import GRADIENT_NAMES, KernelPlan
 from .softmax import PITCH_UNIT, softmax_backward, softmax_forward
 
 BLOCK_ELEMENTS = 1 << 26
 MIN_BLOCK_SIDE = 256
 """However many groups share a block."""
-TILE = {"BLOCK_M": 32, "BLOCK_N": 64, "STAGES": 2, "num_warps": 4, "num_stages": 2}
+TILE = {"UNIT": 1, "BLOCK_M": 32, "BLOCK_N": 64, "STAGES": 2, "num_warps": 4, "num_stages": 2}
 NO_PRODUCTS = {"DIM": 16, "BLOCK_D": 16, "PRECISION": "ieee", "query_parts_ptr": None, "key_parts_ptr": None}
 """What the kernels do not use on a stored block. Fixed values give one binary for all widths."""
+
+
+class State(NamedTuple):
+    """The tensors that forward writes and that all launches may read."""
+
+    workspace: Tensor
+    unit_queries: Tensor | None
+    unit_keys: Tensor | None
+    mean_key: Tensor | None
 
 
 class Block(NamedTuple):
@@ -56,9 +66,19 @@ class WidePlan(KernelPlan):
             for row, queries in enumerate(query_ranges)
             for column, keys in enumerate(key_ranges)
         ]
-        self.launch_normalize = Launcher(self.device, self.normalize_rows())
-        self.launch_losses = Launcher(self.device, [self.finish_losses()])
-        self.launch_gradients = Launcher(self.device, [self._finish_gradients()] if needs_gradient else [])
+        self.launch_normalize = self._launcher(self.normalize_rows())
+        self.launch_losses = self._launcher([self.finish_losses()], "loss", "mean_bias")
+        self.launch_gradients = self._launcher(
+            [self._finish_gradients()] if needs_gradient else [],
+            *GRADIENT_NAMES,
+            "query_sums",
+            "key_sums",
+            "grad_loss",
+            "row_weights",
+        )
+
+    def _launcher(self, launches: list[Launch], *more_names: str) -> Launcher:
+        return Launcher(self.device, (*Inputs._fields, *State._fields, *more_names), launches)
 
     def reserve_units(self, name: str, count: int) -> Pointer:
         return Pointer(name, self.dtype)  # cuBLAS needs them as tensors.
@@ -91,7 +111,12 @@ class WidePlan(KernelPlan):
         if self.is_symmetric:
             forward.append(launch(softmax_forward, keys, queries, row, TRANSPOSED=True))
         backward = [launch(softmax_backward, queries, keys, row)] if self.needs_gradient else []
-        return Block(queries, keys, Launcher(self.device, forward), Launcher(self.device, backward))
+        return Block(
+            queries=queries,
+            keys=keys,
+            launch_forward=self._launcher(forward, "logits"),
+            launch_backward=self._launcher(backward, "logits", "grad_logits", "row_weights"),
+        )
 
     def _finish_gradients(self) -> Launch:
         has_key_sums = self.keys_need_gradient and not self.problem.is_two_way
@@ -106,47 +131,29 @@ class WidePlan(KernelPlan):
     def forward(self, inputs: Inputs) -> tuple[Tensor | None, ...]:
         loss, mean_key, mean_bias = self.start_forward(inputs)
         unit_queries, unit_keys = self._allocate_rows(self.dtype) if self.problem.cosine else (None, None)
-        tensors = {"workspace": self.workspace.allocate(), "unit_queries": unit_queries, "unit_keys": unit_keys}
-        self.launch_normalize(inputs, **tensors)
-
-        queries, keys = self._operands(inputs, unit_queries, unit_keys)
+        state = State(self.workspace.allocate(), unit_queries, unit_keys, mean_key)
+        self.launch_normalize(*inputs, *state)
+        queries, keys = self._operands(inputs, state)
         for block in self.blocks:
             logits = self._logits(block, queries, keys)
-            block.launch_forward(inputs, logits=logits, **tensors)
-        self.launch_losses(inputs, loss=loss, mean_key=mean_key, mean_bias=mean_bias, **tensors)
-        return loss, *tensors.values(), mean_key, logits if len(self.blocks) == 1 else None
+            block.launch_forward(*inputs, *state, logits)
+        self.launch_losses(*inputs, *state, loss, mean_bias)
+        return loss, *state, logits if len(self.blocks) == 1 else None
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
-        workspace, unit_queries, unit_keys, mean_key, kept_logits = saved
+        *tensors, kept_logits = saved
+        state = State._make(tensors)
         grad_loss, row_weights = self.split_weights(*grad_outputs)
-        tensors = {
-            "workspace": workspace,
-            "unit_queries": unit_queries,
-            "unit_keys": unit_keys,
-            "grad_loss": grad_loss,
-            "row_weights": row_weights,
-        }
-        query_sums, key_sums = self._multiply_blocks(inputs, tensors, kept_logits)
+        query_sums, key_sums = self._multiply_blocks(inputs, state, row_weights, kept_logits)
         gradients = self.allocate_gradients(inputs)
-        self.launch_gradients(
-            inputs,
-            query_sums=query_sums,
-            key_sums=key_sums,
-            mean_key=mean_key,
-            grad_queries=gradients.queries,
-            grad_positives=gradients.positives,
-            grad_negatives=gradients.negatives,
-            grad_temperature=gradients.temperature,
-            grad_bias=gradients.bias,
-            **tensors,
-        )
+        self.launch_gradients(*inputs, *state, *gradients, query_sums, key_sums, grad_loss, row_weights)
         return gradients
 
     def _multiply_blocks(
-        self, inputs: Inputs, tensors: dict[str, Any], kept_logits: Tensor | None
+        self, inputs: Inputs, state: State, row_weights: Tensor | None, kept_logits: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The logits' gradient times the keys, and its transpose times the queries."""
-        queries, keys = self._operands(inputs, tensors["unit_queries"], tensors["unit_keys"])
+        queries, keys = self._operands(inputs, state)
         if inputs.valid is not None and not self.problem.cosine:  # 0 times NaN would spoil the keys' gradient.
             queries = queries.where(inputs.valid.reshape(self.n_batches, -1, 1), 0)
         is_whole = kept_logits is not None
@@ -158,7 +165,7 @@ class WidePlan(KernelPlan):
         for block in self.blocks:
             logits = kept_logits if kept_logits is not None else self._logits(block, queries, keys)
             grad_logits = torch.empty_like(logits) if is_whole else logits  # Kept logits may be needed again.
-            block.launch_backward(inputs, logits=logits, grad_logits=grad_logits, **tensors)
+            block.launch_backward(*inputs, *state, logits, grad_logits, row_weights)
             grad_logits = _take(grad_logits, range(len(block.keys)), dim=2)
             _multiply(grad_logits, _take(keys, block.keys), _take(for_queries, block.queries), adds=not is_whole)
             # With all views as keys, the matrix is symmetric and the first product is all.
@@ -180,9 +187,9 @@ class WidePlan(KernelPlan):
             return for_queries.chunk(2, dim=1)
         return for_queries, for_queries if for_keys is None else for_keys
 
-    def _operands(self, inputs: Any, unit_queries: Tensor | None, unit_keys: Tensor | None) -> Sequence[Tensor]:
+    def _operands(self, inputs: Any, state: State) -> Sequence[Tensor]:
         if self.problem.cosine:
-            return self._sides(unit_queries, unit_keys)
+            return self._sides(state.unit_queries, state.unit_keys)
         return [x.reshape(self.n_batches, -1, self.dim) for x in (inputs.queries, inputs.negatives)]
 
     def _logits(self, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
