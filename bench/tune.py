@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import torch
@@ -19,11 +20,12 @@ from torch.profiler import ProfilerActivity, profile
 from bipcl.bench.cases import CASES, OURS
 from bipcl.bench.ops import make_call
 from bipcl_kernels import tiles
+from bipcl_kernels.op import Op
 
-SIZES = {"intent_fusion": {"n": 131_072, "k": 512}, "info_nce": {"n": 16_384}}
+SIZES = {"intent_fusion": {"n": 131_072, "k": 512}, "info_nce": {"n": 16_384}, "clip": {"n": 16_384}}
 TILINGS = [
-    tiles.Tiling(owned, streamed, warps, stages)
-    for (owned, warps), streamed, stages in itertools.product([(64, 4), (128, 4), (128, 8)], [32, 64, 128], [2, 3])
+    tiles.Tiling(block_m, block_n, warps, stages)
+    for (block_m, warps), block_n, stages in itertools.product([(64, 4), (128, 4), (128, 8)], [32, 64, 128], [2, 3])
 ]
 
 
@@ -31,7 +33,10 @@ def run(op: str, case: str, tiling: tiles.Tiling, timed: bool = False) -> None:
     name, dim = case.split(":")
     dtype = getattr(torch, name)
     inputs = CASES[op][0](lambda *shape: torch.randn(shape, device="cuda", dtype=dtype), d=int(dim), **SIZES[op])
+    inputs.contenders[OURS] = partial(inputs.contenders[OURS], backend="triton")
     call = make_call(inputs, OURS, backward=True)
+    for planner in Op.instances:
+        planner.plans.clear()
     with mock.patch.object(tiles, "choose_tiling", return_value=tiling), contextlib.suppress(triton.OutOfResources):
         call()
         if timed:
@@ -39,7 +44,7 @@ def run(op: str, case: str, tiling: tiles.Tiling, timed: bool = False) -> None:
                 for _ in range(5):
                     call()
                 torch.cuda.synchronize()
-            ours = [event for event in profiler.key_averages() if event.key.startswith(("fusion", "contrast"))]
+            ours = [event for event in profiler.key_averages() if event.key.startswith(("fusion", "softmax"))]
             print(case, tuple(tiling), *(f"{event.key} {event.device_time:.0f}" for event in ours), flush=True)
 
 

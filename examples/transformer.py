@@ -35,7 +35,7 @@ class Swapped(Original):
         return bk.intent_fusion(x, self.prototypes, self.gate)[0]
 
     def loss(self, states: Tensor, targets: Tensor) -> Tensor:
-        return bk.sampled_softmax(states, self.items[targets], self.items, positive_ids=targets)
+        return bk.linear_cross_entropy(states, self.items, targets)
 
 
 def make_batch(size: int) -> tuple[Tensor, ...]:

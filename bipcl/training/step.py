@@ -12,6 +12,7 @@ from .. import team
 from ..data.sequences import Sequences
 from ..models.base import Batch, Model
 from .batches import BatchSampler
+from .capture import CaptureCheck
 
 WARM_UP_STEPS = 3
 
@@ -61,16 +62,22 @@ class GraphedStep(Step):
     def __init__(self, model: Model, train: Sequences) -> None:
         super().__init__(model, train)
         self.calls = 0
+        self.check = CaptureCheck(self.sampler.device)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.stream = torch.cuda.Stream(self.sampler.device)
 
     def __call__(self) -> Tensor:
         self.calls += 1
         with torch.cuda.device(self.sampler.device):
-            if self.calls <= WARM_UP_STEPS:
+            if self.calls < WARM_UP_STEPS:
                 return self._warm_up()
-            if self.calls == WARM_UP_STEPS + 1:
-                self._capture()
+            if self.calls == WARM_UP_STEPS:
+                with self.check:
+                    return self._warm_up()
+            if self.calls == WARM_UP_STEPS + 1 and (obstacle := self.check.obstacle or self._capture()):
+                warnings.warn(
+                    f"The step cannot be captured as a CUDA graph, so it runs eagerly: {obstacle}", stacklevel=1
+                )
             if self.graph is None:
                 return super().__call__()
             self.graph.replay()
@@ -83,7 +90,8 @@ class GraphedStep(Step):
         torch.cuda.current_stream().wait_stream(self.stream)
         return loss
 
-    def _capture(self) -> None:
+    def _capture(self) -> str | None:
+        """Returns what went wrong, if anything."""
         graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.sampler.device.index]
         spare_state = generator.clone_state()
         try:
@@ -93,7 +101,8 @@ class GraphedStep(Step):
             self.graph = graph
         except RuntimeError as error:
             generator.graphsafe_set_state(spare_state)  # A failed capture leaves the old state unusable.
-            warnings.warn(f"The step cannot be captured as a CUDA graph, so it runs eagerly: {error}", stacklevel=1)
+            return str(error)
+        return None
 
 
 def make_step(model: Model, train: Sequences) -> Step:

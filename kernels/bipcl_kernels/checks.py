@@ -62,14 +62,14 @@ def check_count(name: str, value: Any, least: int) -> int:
 
 def check_number(name: str, value: Any, most: float = math.inf) -> float:
     """Returns the value, which is finite and lies in [0, most], as Python's float."""
-    if not isinstance(value, float | numbers.Real) or not (0 <= value <= most and value < math.inf):
+    if not isinstance(value, float | numbers.Real) or not 0 <= float(value) <= most or value == math.inf:
         bounds = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
         raise ValueError(f"{name} must be a number {bounds}, got {value!r}")
     return float(value)
 
 
 def check_temperature(temperature: Any) -> float:
-    if not isinstance(temperature, float | numbers.Real) or not 0 < temperature < math.inf:
+    if not isinstance(temperature, float | numbers.Real) or not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be a positive number, got {temperature!r}")
     return float(temperature)
 

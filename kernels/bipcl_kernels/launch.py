@@ -3,8 +3,9 @@
 A plan binds each kernel's grid, sizes and constants once. A call then only fills in the addresses of its tensors.
 
 Triton compiles a kernel anew for pointers that are not aligned and for sizes that are 1 or a multiple of 16. Here
-every pointer is aligned, and what a kernel may assume of sizes is a constant that its plan passes. A binary therefore depends only on dtypes and constants, and
-the one that passed its trial on a small input is the one that runs on a large input.
+every pointer is aligned, and what a kernel may assume of its sizes is a constant that its plan passes. A binary
+therefore depends only on dtypes and constants, and the one that passed its trial on a small input is the one that
+runs on a large input.
 """
 
 import itertools

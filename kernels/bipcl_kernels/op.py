@@ -79,7 +79,7 @@ class Op(ABC):
         self.function = _autograd_function(self)
         self.operators = Operators(self)
         # Function.apply spends a tenth of a small call's time on preparing for torch.func.
-        self._apply = super(torch.autograd.Function, self.function).apply
+        self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
 
     @abstractmethod
     def check(self, inputs: Any, options: Any) -> Any:
@@ -186,7 +186,7 @@ def _autograd_function(op: Op) -> Any:
                     return None, None, *plan.backward(inputs, saved, grad_outputs)
             return None, None, *plan.backward(inputs, saved, grad_outputs)
 
-    node_type = Function._backward_cls  # type: ignore[attr-defined]
+    node_type = Function._backward_cls
     node_type.__name__ = f"{op.name}_backward"
     node_type.apply = Function.backward  # Its own `apply` only looks this up, on every call.
     return Function

@@ -62,7 +62,7 @@ class Operators:
     def _run_backward(self, grad_outputs: Gradients, saved: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
         inputs, options, request = self._parse(arguments)
         gradients = self.op.plan(inputs, options, request).backward(inputs, saved, grad_outputs)
-        by_name = dict(zip(inputs._fields, gradients, strict=True))
+        by_name: dict[str, Any] = dict(zip(inputs._fields, gradients, strict=True))
         return [by_name[name] for name in sorted(request.needs_gradient)]
 
     def _allocate_gradients(self, _grad_outputs: Gradients, _saved: Sequence[Tensor], *arguments: Any) -> list[Tensor]:

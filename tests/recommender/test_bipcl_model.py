@@ -14,8 +14,9 @@ from bipcl.models.layers import Dropout
 from bipcl.models.plain_bipcl import PlainBipcl
 from bipcl.training.batches import BatchSampler
 from bipcl.training.step import WARM_UP_STEPS, GraphedStep, Step
+from bipcl_kernels import trial
 from tests.support.logs import TINY, as_events, ring_walks
-from tests.support.ops import relative_error
+from tests.support.ops import forget_plans, relative_error
 
 SPLIT = load_split(as_events(ring_walks(60, 30)))
 N_ITEMS = len(SPLIT.events.item_ids)
@@ -32,6 +33,7 @@ def take_gpu_route(monkeypatch):
     """Makes CPU tensors go the GPU's way: padded layout, torch's CSR product and the Triton kernels."""
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: True)
     monkeypatch.setattr(bipcl_kernels.backends, "on_gpu", lambda x: True)
+    forget_plans()
 
 
 def assert_trains_like_the_paper(fast, plain, limit, steps=1):
@@ -140,6 +142,8 @@ def fake_gpu_step(monkeypatch, step):
         fake_step()  # The packed route does read, so the check can fail.
     take_gpu_route(monkeypatch)
     monkeypatch.setattr(GridExecutor, "__call__", lambda *args, **options: None)
+    monkeypatch.setattr(trial, "failures", {})
+    monkeypatch.setattr(trial, "_cause_of_failure", lambda *_: None)  # Kernels that do nothing would fail it.
     monkeypatch.setattr(cusparse, "hop", lambda graph, x: x.new_empty(graph.shape[0], x.shape[1]))
     assert fake_step()[0].shape == step.model.embeddings.shape
 

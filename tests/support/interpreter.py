@@ -7,6 +7,7 @@ import functools
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -47,7 +48,7 @@ def install():
             if isinstance(tensor, torch.Tensor) and tensor.numel():
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
                 extents.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()))
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _disable_current_modes():  # A GPU runs no torch operation in a kernel.
             return original(*args, **kwargs)
 
     @_wrap(InterpreterBuilder, "create_masked_load")

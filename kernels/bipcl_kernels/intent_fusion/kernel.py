@@ -15,19 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import tiles
 from ..launch import Launch, Launcher, Pointer, Workspace, empty_like, kernel
 from ..op import Gradients, Plan, Request
-from ..tiles import (
-    LOG2_E,
-    block_of,
-    ceil_div,
-    choose_tiling,
-    known_multiple,
-    load_tile,
-    matmul_options,
-    split_loop,
-    store_tile,
-)
+from ..tiles import LOG2_E, block_of, ceil_div, known_multiple, load_tile, matmul_options, split_loop, store_tile
 from ..trial import size_unit
 from .inputs import Inputs
 
@@ -260,7 +251,7 @@ class KernelPlan(Plan):
     def __init__(self, inputs: Inputs, request: Request) -> None:
         x, (dim, n_intents) = inputs.x, inputs.prototypes.shape
         n_rows = math.prod(x.shape[:-1])
-        tiling = choose_tiling(x, long_stream=False)
+        tiling = tiles.choose_tiling(x, long_stream=False)
         row_blocks = ceil_div(n_rows, tiling.block_m)
         column_blocks = ceil_div(n_intents, tiling.block_m) + 2 * ceil_div(dim, tiling.block_m)
         split = split_loop(n_rows, tiling.block_n, column_blocks, x.device)

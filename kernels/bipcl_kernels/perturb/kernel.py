@@ -42,7 +42,7 @@ class Views:
         x, pointers = inputs.x, pointers_to(inputs)
         self.shape, self.dtype, self.device = inputs.noise.shape, x.dtype, x.device
         n_rows = math.prod(x.shape[:-1]) if x.numel() else 0
-        arguments = row_options(x.shape[-1]) | {
+        arguments: dict[str, Any] = row_options(x.shape[-1]) | {
             "x_ptr": pointers.x,
             "noise_ptr": pointers.noise,
             "views_ptr": Pointer("views", x.dtype),

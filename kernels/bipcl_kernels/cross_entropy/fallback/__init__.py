@@ -72,7 +72,8 @@ class FallbackPlan(Plan):
         count, *tensors = saved
         n_operands = len(Operands._fields)
         operands, scale = Operands._make(tensors[:n_operands]), self._scale(inputs)
-        weights = self._row_weights(*grad_outputs, count)
+        (grad_loss,) = grad_outputs
+        weights = self._row_weights(grad_loss, count)
         found = self.method.backward(operands, scale, tensors[n_operands:], weights)
         return to_input_gradients(self.problem, inputs, operands, found, scale, self.needs_gradient)
 

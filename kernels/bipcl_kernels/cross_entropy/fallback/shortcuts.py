@@ -23,7 +23,7 @@ MAX_TWO_WAY_LOGITS = 1 << 15
 """Past this many multiply-adds, or this many logits with a softmax both ways, the methods are faster."""
 
 REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
-cross_entropy = torch._C._nn.cross_entropy_loss  # type: ignore[attr-defined]
+cross_entropy: Any = torch._C._nn.cross_entropy_loss
 """`F.cross_entropy` without its Python wrapper, which is a twentieth of a small loss."""
 
 

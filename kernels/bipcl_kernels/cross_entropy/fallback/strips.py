@@ -204,7 +204,7 @@ class _Walk:
             penalty = torch.where(columns == inside, -math.inf, 0.0).to(logits.dtype)
             logits.scatter_add_(1, inside[:, None], penalty[:, None])
 
-    def _add_to_keys(self, queries: Tensor, share: Tensor, final_shift: Tensor | None) -> None:
+    def _add_to_keys(self, queries: Tensor, share: Tensor, final_shift: Any) -> None:
         """Adds Σ_i gradient_ij · query_i to each key's sum, and Σ_i gradient_ij to its bias's."""
         transposed = (queries * self.scale).T.contiguous()
         for index, (exponentials, shift) in sorted(self.tiles.items()):

@@ -21,7 +21,7 @@ class Whole(Method):
         bias = None if bias is None else bias.to(work)
         logits = product(scaled.to(work), operands.keys.to(work).mT, bias).to(wide)
 
-        if problem.pairing is Pairing.SEPARATE:
+        if operands.positives is not None:
             if ids is not None:
                 exclude_equal_ids(logits, ids, operands.key_ids)
             own = (scaled * operands.positives).sum(-1, keepdim=True)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ... import tiles
 from ...launch import Launch, Launcher
 from ...op import Gradients
-from ...tiles import ceil_div, choose_tiling, matmul_options, split_loop
+from ...tiles import ceil_div, matmul_options, split_loop
 from ..problem import Inputs, Problem
 from .plan import GRADIENT_NAMES, KernelPlan
 from .softmax import softmax_backward, softmax_forward
@@ -19,7 +20,7 @@ BACKWARD_TENSORS = (*Inputs._fields, *GRADIENT_NAMES, "workspace", "scratch", "m
 class FusedPlan(KernelPlan):
     def __init__(self, problem: Problem, inputs: Inputs, needs_gradient: frozenset[str]) -> None:
         super().__init__(problem, inputs, needs_gradient)
-        self.tiling = choose_tiling(inputs.queries, long_stream=True)
+        self.tiling = tiles.choose_tiling(inputs.queries, long_stream=True)
         self.key_count = self.n_keys - self.first_key
         self.whole_matrix = matmul_options(inputs.queries, self.tiling) | {
             "logits_ptr": None,

@@ -1,0 +1,91 @@
+"""The launcher's way to a real binary, which the interpreter does not take, and the plans' cache."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import bipcl_kernels as bk
+from bipcl_kernels import op
+from bipcl_kernels.info_nce import OP
+from tests.kernels.test_every_op import OPS
+from tests.support.ops import assert_matches
+
+
+@pytest.fixture
+def by_address(monkeypatch):
+    """Each binary finds the tensors at the addresses that it is given, and has the interpreter run on those."""
+    import triton
+
+    from bipcl_kernels.launch import ALIGNMENT, Launch, Launcher, Pointer
+    from bipcl_kernels.propagate import kernel as hop_kernel
+
+    current = []
+
+    def call(self, *tensors, original=Launcher.__call__):
+        current[:] = [x for x in tensors if x is not None and x.numel()]
+        if self.launches and not self.calls:
+            self._load()
+        return original(self, *tensors)
+
+    def tensor_at(address, pointer):
+        assert address % ALIGNMENT == 0
+        return pointer.view(next(x for x in current if x.data_ptr() == address - pointer.start and x.is_contiguous()))
+
+    def binary(self, device_index):
+        def run(x, y, z, stream, function, metadata, _metadata, _enter_hook, _exit_hook, *values):
+            assert (stream, function, metadata) == ("stream", "function", "metadata")
+            pairs = zip(values, self.arguments, strict=True)
+            self.kernel[x, y, z](
+                *(tensor_at(value, like) if isinstance(like, Pointer) else value for value, like in pairs)
+            )
+
+        return SimpleNamespace(run=run, function="function", packed_metadata="metadata")
+
+    monkeypatch.setattr(Launch, "binary", binary)
+    monkeypatch.setattr(Launcher, "__call__", call)
+    monkeypatch.setattr(Launcher, "_interpret", lambda self, tensors: self.launches and pytest.fail("not by address"))
+    monkeypatch.setattr(
+        triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: "stream"))
+    )
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(hop_kernel, "_launcher", hop_kernel._launcher.__wrapped__)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("name", OPS)
+def test_binaries_get_aligned_contiguous_tensors_whatever_a_plan_was_made_for(by_address, name):
+    function, formula, shapes = OPS[name]
+    for relayout in (
+        lambda x: x,
+        lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+        lambda x: x.mT.contiguous().mT,
+    ):
+        inputs = [0.5 * torch.randn(shape) for shape in shapes]
+        assert_matches(lambda *xs, change=relayout: function(*map(change, xs), backend="triton"), formula, inputs)
+
+
+def test_a_known_signature_is_not_checked_again_and_any_other_is(monkeypatch):
+    x, checked = torch.randn(4, 8), []
+    monkeypatch.setattr(OP, "check", lambda *arguments, check=OP.check: checked.append(1) or check(*arguments))
+    bk.info_nce(x, x), bk.info_nce(x + 1, x)
+    assert len(checked) == 1
+    for wrong in (x[:3], x.double(), x.to("meta"), x.to_sparse(), x.numpy()):
+        with pytest.raises((TypeError, ValueError), match=r"\bb "):
+            bk.info_nce(x, wrong)
+    with pytest.raises(ValueError, match="temperature must be a positive number"):
+        bk.info_nce(x, x, [0.1])
+
+
+def test_ever_new_sizes_do_not_pile_up_plans(monkeypatch):
+    monkeypatch.setattr(op, "MAX_PLANS", 4)
+    for rows in range(1, 12):
+        bk.info_nce(*torch.ones(2, rows, 3))
+    assert len(OP.plans) == 3
+
+
+def test_torch_func_is_refused():
+    with pytest.raises(RuntimeError, match=r"cannot run under a torch\.func transform"):
+        torch.func.grad(lambda x: bk.info_nce(x, x))(torch.ones(2, 3))
