@@ -1,6 +1,8 @@
 """Writes docs/results.md and its plots from the files in bench/results."""
 
 import json
+import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +72,38 @@ def swap_cells(swap: dict[str, Any]) -> dict[str, str]:
     )
 
 
+def host_cells(row: dict[str, Any]) -> dict[str, str]:
+    times = row["microseconds"]
+    return {
+        "op": row["op"],
+        "size": size_of(row),
+        "launches": str(row["launches"]),
+        "µs": f"{times['bipcl']:.0f}",
+        "eager µs": f"{times['eager']:.0f}",
+        "speed-up": f"{times['eager'] / times['bipcl']:.2f}×",
+        "an empty Function would give": f"{times['eager'] / times['empty']:.1f}×",
+    }
+
+
+def grid_cells(op: str, rows: list[dict[str, Any]]) -> dict[str, str]:
+    def ratio(row: dict[str, Any]) -> float:
+        return row["ms"]["eager"] / row["ms"]["bipcl"]
+
+    def mean(kind: str, least: int, most: float) -> str:
+        chosen = [ratio(row) for row in rows if row["kind"] == kind and least <= row["size"]["n"] <= most]
+        return f"{statistics.geometric_mean(chosen):.2f}×"
+
+    worst, best = min(rows, key=ratio), max(rows, key=ratio)
+    return {
+        "op": op,
+        "grid, N ≤ 1,024": mean("grid", 0, 1024),
+        "grid, larger": mean("grid", 1025, math.inf),
+        "random sizes": mean("random", 0, math.inf),
+        "worst": f"{ratio(worst):.2f}× at {size_of(worst)}",
+        "best": f"{ratio(best):.1f}× at {size_of(best)}",
+    }
+
+
 def section(device: str) -> list[str]:
     runs = [json.loads(path.read_text()) for path in sorted((ROOT / "bench/results").glob(f"{device}-*.json"))]
     if not runs:
@@ -83,6 +117,12 @@ def section(device: str) -> list[str]:
     for run in runs:
         if "reading" in run:
             parts += ["### Reading and serving", table(serving(run))]
+        if "host" in run:
+            parts += ["### The host's cost of the GPU route, on one core", table(list(map(host_cells, run["host"])))]
+        if "grid" in run:
+            by_op = {row["op"]: [other for other in run["grid"] if other["op"] == row["op"]] for row in run["grid"]}
+            parts += ["### Against the eager formula at all sizes", "Geometric means, forward and backward in fp32."]
+            parts += [table([grid_cells(op, op_rows) for op, op_rows in by_op.items()])]
         if "swaps" in run:
             parts += ["### The examples, forward and backward in fp32", table(list(map(swap_cells, run["swaps"])))]
     if ops := [row for op in CASES for row in rows if row.get("op") == op]:
