@@ -1,6 +1,7 @@
 """The processes that train one model together. Outside `joined`, a process is a team of one."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -34,6 +35,7 @@ def joined(device_name: str | None) -> Iterator[str]:
         yield str(device)
     finally:
         rank, size = 0, 1
+        gc.collect()  # If a dead model still held the group, its threads would abort the process at exit.
         dist.destroy_process_group()
 
 

@@ -35,7 +35,8 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.
     """total + left @ right, in place. The sum is kept in `dtype`, which may be wider than the operands'."""
     if total is not None and total.ndim == 2 and left.dtype == dtype and not _suits_onednn(left, right):
         return total.addmm_(left, right)
-    term = product(left, right).to(dtype)
+    term = product(left, right)
+    term = term if term.dtype == dtype else term.to(dtype)
     return term if total is None else total.add_(term)
 
 

@@ -60,6 +60,11 @@ LOSS_TARGETS = [
 ]
 
 
+# torch looks its factory functions up once, for `with torch.device(...)`. It must not find a poisoned one.
+with torch.device("cpu"):
+    torch.empty(0)
+
+
 def poisoned(allocate):
     def allocate_nan(*args, **kwargs):
         tensor = allocate(*args, **kwargs)

@@ -79,7 +79,7 @@ def test_gpu_route_in_the_interpreter(monkeypatch):
     monkeypatch.setattr(GridExecutor, "__call__", lambda self, *a, **k: launched.add(self.fn) or run(self, *a, **k))
     take_gpu_route(monkeypatch)
     assert_trains_like_the_paper(make_model(), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
-    assert len(launched) == 9
+    assert len(launched) == 11
 
 
 @pytest.mark.interpreter

@@ -31,6 +31,7 @@ class FallbackPlan(Plan):
     def __init__(self, inputs: Inputs, request: Request) -> None:
         x, (self.dim, n_intents) = inputs.x, inputs.prototypes.shape
         n_rows = math.prod(x.shape[:-1])
+        self.halves = [self.dim, self.dim]
         self.traced = request.traced
         self.work, self.wide = product_dtype(x), sum_dtype(x)
         chunk_elements = CHUNK_ELEMENTS if x.is_cpu else GPU_CHUNK_ELEMENTS
@@ -70,13 +71,13 @@ class FallbackPlan(Plan):
             x, prototypes, gate_weight, z, gate, grad_h = map(self._as_matrix, (*inputs, z, gate, grad_h))
             grad_z = None if grad_z is None else self._as_matrix(grad_z)
 
-        grad_x = x.new_empty(x.shape)
+        grad_x = None if self.is_one_chunk else x.new_empty(x.shape)
         grad_prototypes = grad_weight = None
         for index, chunk in enumerate(self._chunks(x, z, gate, grad_h, grad_z, grad_x)):
             x_rows, z_rows, gate_rows, grad_h_rows, grad_z_rows, grad_x_rows = chunk
             grad_gate_logits = torch.ops.aten.sigmoid_backward.default(grad_h_rows * z_rows, gate_rows)
             grad_weight = add_product(grad_weight, torch.cat([x_rows, z_rows], 1).T, grad_gate_logits, self.wide)
-            gate_to_x, gate_to_z = product(grad_gate_logits, gate_weight.T).chunk(2, 1)
+            gate_to_x, gate_to_z = product(grad_gate_logits, gate_weight.T).split_with_sizes(self.halves, 1)
             total_grad_z = torch.addcmul(gate_to_z, grad_h_rows, gate_rows)
             if grad_z_rows is not None:
                 total_grad_z += grad_z_rows
@@ -86,7 +87,10 @@ class FallbackPlan(Plan):
             torch._softmax_backward_data(grad_scores, assignment, 1, self.work, grad_input=grad_scores)
             grad_prototypes = add_product(grad_prototypes, total_grad_z.T, assignment, self.wide)
             grad_prototypes = add_product(grad_prototypes, x_rows.T, grad_scores, self.wide)
-            torch.add(product(grad_scores, prototypes.T).add_(gate_to_x), grad_h_rows, out=grad_x_rows)
+            grad_x_rows = add_product(
+                torch.add(grad_h_rows, gate_to_x, out=grad_x_rows), grad_scores, prototypes.T, self.work
+            )
+        grad_x = grad_x_rows if grad_x is None else grad_x
         return _like(grad_x, inputs.x) if self.needs_conversion else grad_x, grad_prototypes, grad_weight
 
     def _as_matrix(self, x: Tensor) -> Tensor:

@@ -51,8 +51,10 @@ def exclude_equal_ids(logits: Tensor, query_ids: Tensor, key_ids: Tensor | None,
     if logits.ndim == 3 or not logits.is_cpu or logits.numel() <= DENSE_ID_ELEMENTS:
         logits.masked_fill_(query_ids.unsqueeze(-1) == key_ids.unsqueeze(-2), -math.inf)
         return
-    ordered = query_ids.sort().values
-    nearest = ordered[torch.searchsorted(ordered, key_ids.contiguous()).clamp_(max=len(ordered) - 1)]
-    (columns,) = (nearest == key_ids).nonzero(as_tuple=True)
-    rows, hits = (query_ids[:, None] == key_ids[columns]).nonzero(as_tuple=True)
-    logits[rows, columns[hits]] = -math.inf
+    ordered, order = key_ids.long().sort()
+    query_ids = query_ids.long().contiguous()
+    first, stop = (torch.searchsorted(ordered, query_ids, right=right) for right in (False, True))
+    counts = stop - first  # A query's equals are ordered[first:stop].
+    rows = torch.repeat_interleave(counts)
+    places = torch.arange(len(rows), device=rows.device) + (stop - counts.cumsum(0))[rows]
+    logits[rows, order[places]] = -math.inf

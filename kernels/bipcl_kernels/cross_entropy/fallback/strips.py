@@ -86,6 +86,7 @@ class _Walk:
         self.key_tiles = operands.keys.to(self.work).split(self.width)
         bias = operands.key_bias
         self.bias_tiles = None if bias is None else (bias.to(self.wide) * LOG2_E).to(self.work).split(self.width)
+        self.positions = torch.arange(len(queries), device=queries.device)
         self.tiles: dict[int, _Tile] = {}
         """The current strip's. A tile is replaced by the next strip's, so that its memory is reused at once."""
 
@@ -99,28 +100,25 @@ class _Walk:
         positive_rows, positives, own = self._positives(queries)
         self.is_bounded = self._is_bounded(queries, own)
 
-        # On the CPU, rows of padding are not worth multiplying.
-        rows = torch.arange(len(queries), device=queries.device)
-        rows = rows[operands.valid] if operands.valid is not None and queries.is_cpu else rows
         weights = self.weights
         if weights is not None and operands.valid is not None:
             weights = weights.where(operands.valid, 0)
         losses, grad_own = torch.zeros_like(own), torch.zeros_like(own)
         grad_queries = None if weights is None else torch.zeros_like(queries)
 
-        for strip in rows.split(self.height) if len(rows) else ():
-            strip_queries, strip_own = queries.index_select(0, strip), own.index_select(0, strip)
-            shift, rest, key_mix = self._softmax(strip_queries, strip)
+        for strip in self._strips():
+            scaled, strip_own = queries[strip] * self.scale, own[strip]
+            shift, rest, key_mix = self._softmax(scaled, strip)
             top = strip_own if shift is None else torch.maximum(strip_own, shift)
             to_top = top.neg().exp2_() if shift is None else (shift - top).exp2_()
             total = (strip_own - top).exp2_().addcmul_(rest, to_top)
-            losses.index_copy_(0, strip, (total.log2() + (top - strip_own)) / LOG2_E)
+            losses[strip] = (total.log2() + (top - strip_own)) / LOG2_E
             if weights is not None and grad_queries is not None:
-                share = weights.index_select(0, strip) * to_top / total  # From an exponential to its logit's gradient.
-                grad_own.index_copy_(0, strip, -rest * share)
-                grad_queries.index_copy_(0, strip, key_mix.mul_(share[:, None]))
+                share = weights[strip] * to_top / total  # From an exponential to its logit's gradient.
+                grad_own[strip] = -rest * share
+                grad_queries[strip] = key_mix.mul_((share * self.scale)[:, None])
                 if self.setting.keys_need_gradient:
-                    self._add_to_keys(strip_queries, share, shift)
+                    self._add_to_keys(scaled, share, shift)
         self.tiles.clear()
 
         if problem.smoothing:
@@ -137,14 +135,22 @@ class _Walk:
             for gradient, spread in ((grad_keys, weights @ queries), (grad_bias, weights.sum())):
                 if gradient is not None:
                     gradient.sub_(spread, alpha=problem.smoothing / len(operands.keys))
-        grad_queries.addcmul_(grad_own[:, None], positives).mul_(self.scale)
-        grad_positives = queries * (grad_own * self.scale)[:, None]
+        grad_own_product = (grad_own * self.scale)[:, None]
+        grad_queries.addcmul_(grad_own_product, positives)
+        grad_positives = queries * grad_own_product
         if positive_rows is None:
             return losses, OperandGradients(grad_queries, grad_keys, grad_positives)
         for gradient, terms in ((grad_keys, grad_positives), (grad_bias, grad_own)):
             if gradient is not None:
                 gradient.index_add_(0, positive_rows, terms)
         return losses, OperandGradients(grad_queries, grad_keys, None, grad_bias)
+
+    def _strips(self) -> Sequence[Any]:
+        """Each strip's queries, as a slice or as indices. On the CPU, padding is not worth multiplying."""
+        queries, valid = self.operands.queries, self.operands.valid
+        if valid is None or not queries.is_cpu:
+            return [slice(start, start + self.height) for start in range(0, len(queries), self.height)]
+        return [rows for rows in valid.nonzero()[:, 0].split(self.height) if len(rows)]
 
     def _positives(self, queries: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         """Which keys the positives are, if they are keys; the positives; and their logits."""
@@ -156,7 +162,7 @@ class _Walk:
             positives = operands.keys.index_select(0, rows).to(self.wide)
             bias = None if operands.key_bias is None else operands.key_bias[rows]
         else:
-            rows = torch.arange(len(queries), device=queries.device)
+            rows = self.positions
             positives = operands.keys[: len(queries)]
         own = torch.linalg.vecdot(queries, positives).mul_(self.scale)
         return rows, positives, (own if bias is None else own.add_(bias)).mul_(LOG2_E)
@@ -170,9 +176,9 @@ class _Walk:
         largest = longest_query * longest_key * abs(self.scale) + (0 if bias is None else bias.max().item())
         return largest * LOG2_E <= SAFE_EXPONENT and own.abs().max().item() <= SAFE_EXPONENT
 
-    def _softmax(self, queries: Tensor, rows: Tensor) -> tuple[Tensor | None, Tensor, Any]:
+    def _softmax(self, queries: Tensor, rows: Any) -> tuple[Tensor | None, Tensor, Any]:
         """The largest negative logit, unless all are bounded; and relative to it, Σ e and Σ e · key."""
-        scaled = (queries * (self.scale * LOG2_E)).to(self.work)
+        scaled = (queries * LOG2_E).to(self.work)
         rest, key_mix, shift = queries.new_zeros(len(queries)), None, None
         if not self.is_bounded:
             shift = torch.full_like(rest, torch.finfo(self.work).min)  # Finite, or a tile of -inf would give NaN.
@@ -192,21 +198,20 @@ class _Walk:
                 self.tiles[index] = _Tile(logits, shift)
         return shift, rest, key_mix
 
-    def _exclude(self, logits: Tensor, rows: Tensor, first_key: int) -> None:
+    def _exclude(self, logits: Tensor, rows: Any, first_key: int) -> None:
         """Sets the logits of keys that are no negatives to -inf."""
         ids, key_ids, width = self.operands.query_ids, self.operands.key_ids, logits.shape[1]
         if ids is not None and key_ids is not None:
             exclude_equal_ids(logits, ids[rows], key_ids[first_key : first_key + width])
         elif ids is not None or self.setting.problem.pairing is Pairing.IN_BATCH:
             # A query has one such key, which is in this tile or not.
-            columns = (rows if ids is None else ids[rows].long()) - first_key
+            columns = (self.positions if ids is None else ids)[rows].long() - first_key
             inside = columns.clamp(0, width - 1)
-            penalty = torch.where(columns == inside, -math.inf, 0.0).to(logits.dtype)
-            logits.scatter_add_(1, inside[:, None], penalty[:, None])
+            logits[self.positions[: len(logits)], inside] += torch.where(columns == inside, -math.inf, 0.0)
 
     def _add_to_keys(self, queries: Tensor, share: Tensor, final_shift: Any) -> None:
         """Adds Σ_i gradient_ij · query_i to each key's sum, and Σ_i gradient_ij to its bias's."""
-        transposed = (queries * self.scale).T.contiguous()
+        transposed = queries.T.contiguous()
         for index, (exponentials, shift) in sorted(self.tiles.items()):
             factors = share if shift is None or shift is final_shift else share * (shift - final_shift).exp2_()
             weighted = (transposed * factors).to(self.work)
