@@ -25,6 +25,9 @@ SIZES: list[tuple[str, dict[str, Any]]] = [
     ("sampled_softmax", {"n": 4, "m": 4, "d": 64}),
     ("linear_cross_entropy", {"n": 4, "classes": 4, "d": 64}),
     ("intent_fusion", {"n": 4, "d": 64, "k": 16}),
+    ("ragged_attention", {"batch": 2, "lengths": "uniform", "longest": 3, "heads": 2, "e": 16}),
+    ("add_layer_norm", {"n": 4, "d": 64}),
+    ("propagate", {"graph": "toy"}),
     ("perturb", {"n": 4, "d": 64}),
     ("propagate", {"graph": "toy", "rows": 4}),
     ("topk_scores", {"n": 4, "items": 8, "k": 2}),
@@ -50,8 +53,8 @@ def empty_function() -> Callable[[], Any]:
 
 def measure(op: str, size: dict[str, Any], launched: list[str]) -> dict[str, Any]:
     case = make_case(op, size, CPU, torch.float32)
-    if op != "topk_scores":  # Naming the backend skips the trial, which garbage would fail.
-        case.contenders[OURS] = partial(case.contenders[OURS], backend="triton")
+    # Naming the backend skips the trial, which garbage would fail.
+    case.contenders[OURS] = partial(case.contenders[OURS], backend="triton")
     ours, formula = (make_call(case, name, backward=len(case.flops) > 1) for name in list(case.contenders)[:2])
     calls = {OURS: ours, "eager": formula, "empty": empty_function()}
     launched.clear()

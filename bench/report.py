@@ -32,7 +32,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         for row in rows
         if row["backward"] or row["op"] not in trained
     ]
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(9, 10), layout="constrained")
     axes = figure.subplots()
     for dtype, marker in (("float32", "o"), ("bfloat16", "D")):
         points = {f"{row['op']} {size_of(row)}": rival[1] for row, rival in shown if rival and row["dtype"] == dtype}
@@ -104,11 +104,31 @@ def grid_cells(op: str, rows: list[dict[str, Any]]) -> dict[str, str]:
     }
 
 
+def summary(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """For each op, its ratios to the best rival over all sizes and dtypes, with backward if it has one."""
+    lines = []
+    for op in CASES:
+        own = [row for row in rows if row.get("op") == op]
+        trains = any(row["backward"] for row in own)
+        ratios = [rival[1] for row in own if row["backward"] == trains and (rival := best_rival(row))]
+        if ratios:
+            figures = {"worst": min(ratios), "typical": statistics.median(ratios), "best": max(ratios)}
+            lines.append({"op": f"`{op}`"} | {name: f"{ratio:.2f}×" for name, ratio in figures.items()})
+    return lines
+
+
+def runs_on(device: str) -> list[dict[str, Any]]:
+    return [json.loads(path.read_text()) for path in sorted((ROOT / "bench/results").glob(f"{device}-*.json"))]
+
+
 def section(device: str) -> list[str]:
-    runs = [json.loads(path.read_text()) for path in sorted((ROOT / "bench/results").glob(f"{device}-*.json"))]
+    runs = runs_on(device)
     if not runs:
         return ["Not measured."]
-    first, rows = runs[0], [row for run in runs for row in run.get("rows", [])]
+    first, rows = (
+        next(run for run in runs if "peak_gflops" in run),
+        [row for run in runs for row in run.get("rows", [])],
+    )
     versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
     peaks = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in first["peak_gflops"].items())
     parts = [f"{first['hardware']}; {versions}.\nMeasured limits: {peaks}, {first['peak_gb_per_second']:,.0f} GB/s."]
@@ -134,7 +154,15 @@ def section(device: str) -> list[str]:
 
 
 def main() -> None:
-    parts = [INTRODUCTION]
+    parts = [
+        INTRODUCTION,
+        "## Summary",
+        "Wall time against the best rival at each size and dtype. Typical is the median.",
+    ]
+    for device in DEVICES:
+        if runs := [run for run in runs_on(device) if any("op" in row for row in run.get("rows", []))]:
+            parts += [f"{runs[0]['hardware']}, version {runs[0]['versions']['bipcl']}:"]
+            parts += [table(summary([row for run in runs for row in run["rows"]]))]
     for device, title in DEVICES.items():
         parts += [f"## {title}", *section(device)]
     (ROOT / "docs/results.md").write_text("\n\n".join(parts) + "\n")

@@ -21,6 +21,7 @@ CONTENDERS = [
     "eager",
     "compiled",
     "attention",
+    "padded",
     "torch CSR",
     "torch chunked",
     "Inf-CL",

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -12,12 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import bipcl_kernels as bk
+from bipcl_kernels.add_layer_norm.reference import add_layer_norm
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
 from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
 from bipcl_kernels.nt_xent.reference import nt_xent
 from bipcl_kernels.perturb.reference import perturb
 from bipcl_kernels.propagate.reference import propagate
+from bipcl_kernels.ragged_attention.fallback import divide
+from bipcl_kernels.ragged_attention.reference import ragged_attention
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 from bipcl_kernels.topk_scores.reference import topk_scores
 
@@ -36,7 +39,11 @@ class Case:
     """Of the forward pass and, if there is one, the backward pass, with nothing recomputed."""
     hidden_bytes: int = 0
     """What a pass must read besides its inputs."""
+    gathered_bytes: int = 0
+    """What a pass must gather, counting a row each time."""
     random: bool = False
+    own_inputs: dict[str, list[Tensor]] = field(default_factory=dict)
+    """For a rival that keeps its data in another layout, and is not charged for converting it."""
 
 
 def _with_formula(op: Callable[..., Any], formula: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -144,12 +151,46 @@ def propagate_case(randn: Randn, graph: str, rows: int | None = None) -> Case:
         "torch CSR": lambda x: propagate(matrix(x.dtype), x, 2, chosen),
     }
     entries = csr.nnz + (csr.nnz if chosen is None else int(csr.degrees[chosen].sum()))
-    return Case([x], contenders, (2 * entries * 64,) * 2, entries * (4 + x.element_size()) + 2 * x.nbytes)
+    if x.is_cuda and x.element_size() == 2:
+        contenders["cuSPARSE"] = partial(bk.propagate, csr, hops=2, rows=chosen, backend="cusparse")
+    hidden_bytes = entries * (4 + x.element_size()) + 2 * x.nbytes
+    return Case([x], contenders, (2 * entries * 64,) * 2, hidden_bytes, gathered_bytes=entries * x[0].nbytes)
 
 
 @cache
 def _generated_graph(name: str) -> bk.CsrGraph:
     return cooccurrence_graph(generate_split(SIZES[name]).train, SIZES[name].items, 3 if name == "beauty" else 5)
+
+
+def attention_case(
+    randn: Randn, batch: int, lengths: str, longest: int, heads: int, e: int, causal: bool = False
+) -> Case:
+    """`lengths` is "full", "uniform", or the size of a generated log, whose histories are drawn as training does."""
+    if lengths in SIZES:
+        sequences = torch.from_numpy(generate_split(SIZES[lengths]).train.lengths)
+        counts = 1 + (torch.rand(batch) * (sequences[torch.randint(len(sequences), (batch,))] - 1)).long()
+    else:
+        counts = torch.randint(longest if lengths == "full" else 1, longest + 1, (batch,))
+    inputs = [randn(int(counts.clamp_(max=longest).sum()), heads, e) for _ in range(3)]
+    counts = counts.to(inputs[0].device)
+    options: dict[str, Any] = {"offsets": F.pad(counts.cumsum(0), (1, 0)), "max_length": longest, "causal": causal}
+
+    def ours(*qkv: Tensor, **backend: Any) -> Tensor:
+        divide.cache_clear()  # In training, each step has new lengths.
+        return bk.ragged_attention(*qkv, **options, **backend)
+
+    is_real = torch.arange(longest, device=counts.device) < counts[:, None]
+    mask = None if causal or lengths == "full" else is_real[:, None, None]
+    contenders = _with_formula(ours, partial(ragged_attention, **options))
+    contenders["padded"] = partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=causal)
+    padded = [randn(batch, longest, heads, e).transpose(1, 2) for _ in range(3)]
+    flops = (2 if causal else 4) * int(counts.square().sum()) * heads * e
+    return Case(inputs, contenders, (flops, 2 * flops), own_inputs={"padded": padded})
+
+
+def norm_case(randn: Randn, n: int, d: int, dropout: float = 0.2) -> Case:
+    contenders = _with_formula(partial(bk.add_layer_norm, dropout=dropout), partial(add_layer_norm, dropout=dropout))
+    return Case([randn(n, d), randn(n, d), randn(d), randn(d)], contenders, (8 * n * d, 12 * n * d), random=dropout > 0)
 
 
 def perturb_case(randn: Randn, n: int, d: int) -> Case:
@@ -209,11 +250,22 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
             {"graph": "gowalla", "rows": 5000},
         ],
     ),
+    "ragged_attention": (
+        attention_case,
+        [
+            {"batch": 768, "lengths": "beauty", "longest": 20, "heads": 4, "e": 16},
+            {"batch": 128, "lengths": "full", "longest": 200, "heads": 2, "e": 32, "causal": True},
+            {"batch": 128, "lengths": "full", "longest": 200, "heads": 4, "e": 16},
+            {"batch": 64, "lengths": "uniform", "longest": 512, "heads": 4, "e": 64, "causal": True},
+        ],
+    ),
+    "add_layer_norm": (norm_case, [{"n": 3500, "d": 64}, {"n": 32_768, "d": 256}]),
     "perturb": (perturb_case, [{"n": 1001, "d": 64}, {"n": 131_072, "d": 64}]),
     "topk_scores": (
         topk_case,
         [
             {"n": 1, "items": 12_101, "k": 20},
+            {"n": 16, "items": 12_101, "k": 20},
             {"n": 2237, "items": 12_101, "k": 50},
             {"n": 512, "items": 367_982, "k": 50},
         ],

@@ -23,8 +23,10 @@ SIZES: dict[str, dict[str, Any]] = {
     "linear_cross_entropy": {"n": 201, "classes": 3001, "d": 64},
     "sampled_softmax": {"n": 201, "m": 2561, "d": 64},
     "propagate": {"graph": "tiny", "rows": 501},
+    "ragged_attention": {"batch": 50, "lengths": "uniform", "longest": 70, "heads": 4, "e": 16},
+    "add_layer_norm": {"n": 1001, "d": 64, "dropout": 0.0},
     "perturb": {"n": 1001, "d": 64},
-    "topk_scores": {"n": 201, "items": 3001, "k": 20},
+    "topk_scores": {"n": 301, "items": 30_001, "k": 20},
 }
 LOSS_CHOICE = {"": "cross_entropy.BACKENDS"}
 CHOICES = {
@@ -34,7 +36,9 @@ CHOICES = {
     "nt_xent": LOSS_CHOICE,
     "linear_cross_entropy": LOSS_CHOICE,
     "sampled_softmax": LOSS_CHOICE,
-    "propagate": {"full hops: ": "propagate.BACKENDS", "hop onto rows: ": "propagate.ROW_BACKENDS"},
+    "propagate": {"full hops in fp32: ": "propagate.BACKENDS", "other hops: ": "propagate.ROW_BACKENDS"},
+    "ragged_attention": {"": "ragged_attention.BACKENDS"},
+    "add_layer_norm": {"": "add_layer_norm.BACKENDS"},
     "perturb": {"": "perturb.BACKENDS"},
     "topk_scores": {"": "topk_scores.BACKENDS"},
 }

@@ -5,17 +5,22 @@ import importlib.metadata
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from bipcl_kernels.precision import has_fast_bfloat16
 from bipcl_kernels.products import product
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
+
+WORKING_SETS = [1 << power for power in range(18, 29, 2)]
+"""In bytes, from within the nearest cache to far past the largest."""
 
 Work = Callable[[], Any]
 
@@ -67,24 +72,48 @@ def extra_bytes(work: Callable[[], list[torch.Tensor]], device: torch.device) ->
     return max(0, peak - sum(result.nbytes for result in results))
 
 
+def peak_process_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def describe_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate that a large square product reaches here."""
+    """The best rate that a large square product reaches here. A GPU can also take fp32 as six bf16 products."""
     size = 8192 if device.type == "cuda" else 1024
     x = torch.randn(size, size, device=device).to(dtype)
-    return 2 * size**3 / min(seconds_of(work, device) for work in [lambda: x @ x, lambda: product(x, x)] * 15)
+    rate = 2 * size**3 / min(seconds_of(work, device) for work in [lambda: x @ x, lambda: product(x, x)] * 15)
+    has_tensor_cores = device.type == "cuda" and dtype == torch.float32 and has_fast_bfloat16(device)
+    return max(rate, peak_flops(device, torch.bfloat16) / 6) if has_tensor_cores else rate
+
+
+def peak_bandwidth(device: torch.device, working_set: float) -> float:
+    """The most bytes a second for data of this size, which may fit a cache."""
+    return max(_bandwidth(device, size) for size in WORKING_SETS if 4 * size >= min(working_set, WORKING_SETS[-1]))
 
 
 @functools.cache
-def peak_bandwidth(device: torch.device) -> float:
-    """Bytes read and written a second, by a copy far larger than any cache."""
-    source, target = torch.ones(2, 1 << 26, device=device)
-    return 2 * source.nbytes / min(seconds_of(lambda: target.copy_(source), device) for _ in range(8))
+def _bandwidth(device: torch.device, size: int) -> float:
+    """By reading `size` bytes over and over, or by copying them."""
+    source, target = torch.ones(2, size // 4, device=device)
+    repeats = WORKING_SETS[-1] // size
+    read = min(seconds_of(lambda: source.expand(repeats, -1).sum(1), device) for _ in range(5))
+    copy = min(seconds_of(lambda: target.copy_(source), device) for _ in range(5))
+    return max(repeats * size / read, 2 * size / copy)
 
 
-def floor_ms(flops: float, traffic: float, device: torch.device, dtype: torch.dtype) -> float:
-    """The roofline: no implementation can beat this."""
-    return 1000 * max(flops / peak_flops(device, dtype), traffic / peak_bandwidth(device))
+def floor_ms(flops: float, traffic: float, gathered: float, device: torch.device, dtype: torch.dtype) -> float:
+    """The roofline: no implementation can beat this. Gathered bytes come from the fastest cache at best."""
+    arithmetic, memory = flops / peak_flops(device, dtype), traffic / peak_bandwidth(device, traffic)
+    return 1000 * max(arithmetic, memory, gathered / peak_bandwidth(device, 0))
 
 
 def usable_dtypes(device: torch.device) -> list[torch.dtype]:
@@ -99,5 +128,6 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor())
         hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    versions = {name: installed[name] for name in ("bipcl", "torch", "triton", "numpy", "scipy") if name in installed}
+    versions = {"bipcl": installed.get("bipcl", "from a checkout")}
+    versions |= {name: installed[name] for name in ("torch", "triton", "numpy", "scipy") if name in installed}
     return {"hardware": hardware, "python": platform.python_version(), "versions": versions}

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .cases import OURS, Case, make_case
-from .measure import busy_ms, extra_bytes, floor_ms, race
+from .measure import busy_ms, describe_error, extra_bytes, floor_ms, race
 
 
 def make_call(case: Case, contender: str, backward: bool) -> Callable[[], list[Tensor]]:
     """One pass, which returns the outputs and, with `backward`, the gradients."""
     function = case.contenders[contender]
-    inputs = [x.detach().requires_grad_(backward) for x in case.inputs]
+    inputs = [x.detach().requires_grad_(backward) for x in case.own_inputs.get(contender, case.inputs)]
     incoming: list[Tensor] = []
 
     def call() -> list[Tensor]:
@@ -37,10 +37,11 @@ def bench_op(
         names = [name for name in case.contenders if compiled or name != "compiled"]
         calls = {name: make_call(case, name, backward=passes == 2) for name in names}
         ours = calls[OURS]()
-        absent = {name: why for name in names[1:] if (why := why_absent(calls[name], None if case.random else ours[0]))}
+        expected = {name: None if case.random or name in case.own_inputs else ours[0] for name in names[1:]}
+        absent = {name: why for name in expected if (why := why_absent(calls[name], expected[name]))}
         calls = {name: call for name, call in calls.items() if name not in absent}
         traffic = sum(x.nbytes for x in (*case.inputs, *ours)) + passes * case.hidden_bytes
-        del ours
+        del ours, expected
         yield {
             "op": op,
             "size": size,
@@ -49,7 +50,7 @@ def bench_op(
             "ms": race(calls, device, seconds),
             "busy_ms": {name: busy_ms(call, device) for name, call in calls.items() if device.type == "cuda"},
             "extra_mib": {name: extra_bytes(call, device) / 2**20 for name, call in calls.items()},
-            "floor_ms": floor_ms(sum(case.flops[:passes]), traffic, device, dtype),
+            "floor_ms": floor_ms(sum(case.flops[:passes]), traffic, passes * case.gathered_bytes, device, dtype),
             "absent": absent,
         }
 
@@ -59,7 +60,7 @@ def why_absent(call: Callable[[], list[Tensor]], expected: Tensor | None) -> str
     try:
         actual = call()[0].detach().float()
     except Exception as error:  # No compiler, no memory, an unsupported dtype: each library has its own error.
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        return describe_error(error)
     if expected is not None and not (actual - expected.detach()).norm() <= 0.05 * actual.norm():
         return "its result differs"
     return None

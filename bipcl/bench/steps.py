@@ -1,8 +1,6 @@
-"""Races the whole training step, and the whole evaluation, against the paper as printed."""
+"""Races the whole training step, and the whole evaluation, against the plain model."""
 
 import dataclasses
-import resource
-import sys
 import time
 from typing import Any
 
@@ -15,13 +13,10 @@ from ..data.split import Split
 from ..evaluation.metrics import evaluate
 from ..models import MODELS
 from ..models.base import Histories, Model
-from ..models.plain_bipcl import PlainBipcl
-from ..models.plain_dsie import PlainDsie
 from ..serving.rankers import ModelRanker, PopularRanker, Ranking
 from ..training.step import WARM_UP_STEPS, Step, make_step
-from .measure import Work, race, seconds_of
-
-PLAIN_MODELS: dict[str, type[Model]] = {"bipcl": PlainBipcl, "dsie": PlainDsie}
+from .measure import Work, describe_error, peak_process_bytes, race, seconds_of
+from .rivals import PLAIN_MODELS, STATIC_MODELS, rival_step, rivals_on
 
 
 class PlainRanker(ModelRanker):
@@ -38,7 +33,9 @@ class PlainRanker(ModelRanker):
         return scores, ranked
 
 
-def bench_step(model_name: str, name: str, split: Split, device: torch.device, seconds: float) -> dict[str, Any]:
+def bench_step(
+    model_name: str, name: str, split: Split, device: torch.device, seconds: float, compiled: bool = False
+) -> dict[str, Any]:
     """Run it in a process of its own: the peak memory is the process's, read before the plain version exists."""
     n_items, fast_type = len(split.events.item_ids), MODELS[model_name]
     settings = fast_type.settings_type.of(fast_type.preset("paper", n_items))
@@ -46,7 +43,7 @@ def bench_step(model_name: str, name: str, split: Split, device: torch.device, s
     prepare_seconds = seconds_of(lambda: model.prepare(split.train), device)
     step = _warmed(make_step(model, split.train), WARM_UP_STEPS + 2)
     test_seconds = {"bipcl": _steady_seconds(_test_of(model, ModelRanker, split), device)}
-    process_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    process_gib = peak_process_bytes() / 2**30
 
     def in_float32(model_type: type[Model]) -> Model:
         twin = model_type(n_items, dataclasses.replace(settings, precision="float32")).to(device)
@@ -59,6 +56,12 @@ def bench_step(model_name: str, name: str, split: Split, device: torch.device, s
         "bipcl float32": _warmed(make_step(in_float32(fast_type), split.train), WARM_UP_STEPS + 2),
         "plain": _warmed(Step(plain, split.train), 1),
     }
+    absent = {}
+    for rival in rivals_on(device, compiled):
+        try:
+            steps[rival.name] = _warmed(rival_step(rival, in_float32(STATIC_MODELS[model_name]), split.train), 1)
+        except Exception as error:  # No compiler, no memory, no capture: each has its own error.
+            absent[rival.name] = describe_error(error)
     step_ms = race(steps, device, seconds)
     test_seconds["plain"] = _steady_seconds(_test_of(plain, PlainRanker, split), device)
     return {
@@ -68,6 +71,7 @@ def bench_step(model_name: str, name: str, split: Split, device: torch.device, s
         "prepare_seconds": prepare_seconds,
         "dtype": str(step.dtype).removeprefix("torch."),
         "step_ms": step_ms,
+        "absent": absent,
         "test_seconds": test_seconds,
         "process_gib": process_gib,
     }

@@ -15,7 +15,8 @@ from .cases import CASES
 from .logs import PAPER_SIZES, SIZES, generate_split
 from .measure import describe_machine, peak_bandwidth, peak_flops, usable_dtypes
 from .ops import bench_op
-from .steps import PLAIN_MODELS, bench_step
+from .rivals import PLAIN_MODELS
+from .steps import bench_step
 from .tables import op_cells, step_cells
 
 QUICK_SIZES = 3
@@ -33,7 +34,7 @@ def run(
     dtypes = usable_dtypes(device)
     results: dict[str, Any] = describe_machine(device) | {
         "peak_gflops": {str(dtype).removeprefix("torch."): peak_flops(device, dtype) / 1e9 for dtype in dtypes},
-        "peak_gb_per_second": peak_bandwidth(device) / 1e9,
+        "peak_gb_per_second": peak_bandwidth(device, 1 << 30) / 1e9,
         "rows": [],
     }
     print(results["hardware"], results["versions"])
@@ -57,15 +58,15 @@ def _ops(op: str, device: torch.device, dtypes: list[torch.dtype], full: bool) -
 def _steps(model: str, data: Sequence[str], device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in data or (PAPER_SIZES if full else ["beauty"]):
-            yield pool.submit(_step_on, model, name, device).result()
+            yield pool.submit(_step_on, model, name, device, full).result()
 
 
-def _step_on(model: str, name: str, device: torch.device) -> dict[str, Any]:
+def _step_on(model: str, name: str, device: torch.device, full: bool) -> dict[str, Any]:
     seconds = 4 if device.type == "cpu" else 1
     if name in SIZES:
-        return bench_step(model, f"{name} (generated)", generate_split(SIZES[name]), device, seconds)
+        return bench_step(model, f"{name} (generated)", generate_split(SIZES[name]), device, seconds, full)
     split = load_split(name)
-    return bench_step(model, Path(name).name, split.in_catalogue(split.trained_items()), device, seconds)
+    return bench_step(model, Path(name).name, split.in_catalogue(split.trained_items()), device, seconds, full)
 
 
 def _rounded(results: dict[str, Any]) -> Any:

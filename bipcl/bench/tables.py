@@ -28,19 +28,28 @@ def op_cells(row: dict[str, Any]) -> dict[str, str]:
         "rivals' ms": ", ".join(rivals) or "too large",
         "speed-up": _speed_up(row, "ms"),
         **({"busy ms": _short(busy[OURS]), "busy speed-up": _speed_up(row, "busy_ms")} if busy else {}),
-        "roofline": f"{row['floor_ms'] / (busy or ms)[OURS]:.0%}",
+        **({"roofline": f"{row['floor_ms'] / (busy or ms)[OURS]:.0%}"} if "floor_ms" in row else {}),
         "extra MiB, ours / formula": " / ".join(f"{value:.1f}" for value in list(memory.values())[:2]),
     }
 
 
+def strongest_plain(row: dict[str, Any]) -> tuple[str, float]:
+    """The fastest form of the plain model, and its milliseconds."""
+    return min(((name, ms) for name, ms in row["step_ms"].items() if name.startswith("plain")), key=lambda x: x[1])
+
+
 def step_cells(row: dict[str, Any]) -> dict[str, str]:
     step, test = row["step_ms"], row["test_seconds"]
+    rivals = [f"{name.removeprefix('plain ')} {_short(ms)}" for name, ms in step.items() if name.startswith("plain ")]
+    rivals += [f"{name.removeprefix('plain ')} absent" for name in row.get("absent", ())]
+    raced_others = any(name.startswith("plain ") for name in step)
     return {
         "model": row["model"],
         "data": row["data"],
-        "plain step, float32": f"{_short(step['plain'])} ms",
-        "ours, float32": f"{_short(step['bipcl float32'])} ms ({step['plain'] / step['bipcl float32']:.1f}×)",
-        "ours, default": f"{row['dtype']} {_short(step[OURS])} ms ({step['plain'] / step[OURS]:.1f}×)",
+        "ours, ms": f"{_short(step[OURS])} in {row['dtype']}, {_short(step['bipcl float32'])} in float32",
+        "plain, ms": "; ".join([f"eager {_short(step['plain'])}", *rivals]),
+        "against the strongest": f"{strongest_plain(row)[1] / step[OURS]:.1f}×" if raced_others else "not raced",
+        "against eager": f"{step['plain'] / step[OURS]:.1f}×",
         "test, plain / ours": f"{_short(test['plain'])} / {_short(test[OURS])} s ({test['plain'] / test[OURS]:.1f}×)",
         "graph": f"{row['prepare_seconds']:.2f} s",
         "process": f"{row['process_gib']:.1f} GiB",

@@ -20,7 +20,9 @@ def cooccurrence_graph(sequences: Sequences, n_items: int, window: int) -> CsrGr
     offsets, columns = (torch.from_numpy(array).int() for array in (counts.indptr, counts.indices))
     by_row, by_column = np.repeat(totals, np.diff(counts.indptr)), totals[counts.indices]
     graph, transposed = (
-        CsrGraph(offsets, columns, torch.from_numpy(np.divide(counts.data, divisors, out=divisors)), counts.shape)
+        CsrGraph.holding(
+            offsets, columns, torch.from_numpy(np.divide(counts.data, divisors, out=divisors)), counts.shape
+        )
         for divisors in (by_row, by_column)
     )
     graph.transposed = transposed

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..data.sequences import Sequences
 from ..settings import Settings
+from .layout import LengthStatistics
 
 PRESETS = ("default", "paper")
 
@@ -45,6 +46,8 @@ class Model(nn.Module, ABC):
     ablations: ClassVar[dict[str, dict[str, Any]]] = {}
     """For `bipcl sweep --ablations`: the settings of each."""
     item_vectors: Tensor
+    history_lengths: LengthStatistics | None = None
+    """The trainer sets it, so that a model can pack its batches into a fixed capacity."""
 
     def __init__(self, n_items: int, settings: Settings) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ from ..settings import Settings, bounded
 from .augmentations import disturb_histories, drop_edges, mirror_entries
 from .base import Batch, Histories, Model
 from .encoder import Encoder
-from .layout import Layout, distinct_items, first_places, lay_out
+from .layout import Layout, distinct_items, first_places, lay_out, token_capacity
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,8 @@ class Bipcl(Model):
             views = [self._view_of_batch(slots[:viewed], present[:viewed], k * len(rows)) for k in (1, 2)]
             slots, present = map(torch.cat, zip((slots, present), *views, strict=True))
 
-        layout = lay_out(present)
+        capacity = token_capacity(present, self.history_lengths, copies={3: viewed, 1: size - viewed})
+        layout = lay_out(present, capacity)
         picked = table.index_select(0, torch.cat([slots[:, 0], layout.tokens(slots[:, 1:])]))
         target_rows, tokens = picked.split([len(slots), len(picked) - len(slots)])
         user_h, user_z = self._fuse(self.user_intents, self._pooled(tokens, layout))  # (9–11)

@@ -18,7 +18,7 @@ from .. import team
 from ..settings import Settings, bounded
 from .base import Batch, Histories, Model
 from .layers import Dropout, LayerNorm, Linear
-from .layout import Layout, lay_out
+from .layout import Layout, lay_out, token_capacity
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ class Dsie(Model):
     def loss(self, batch: Batch, dtype: torch.dtype, shuffled: Tensor | None = None) -> Tensor:
         """`shuffled`, [B, T], gives each event's place in the shuffled history, and stands in for the random draw."""
         s, (histories, targets, negatives) = self.settings, batch
-        layout = lay_out(histories.present)
+        capacity = token_capacity(histories.present, self.history_lengths, copies={1: len(targets)})
+        layout = lay_out(histories.present, capacity)
         items = [layout.tokens(histories.items), targets, negatives]
         rows = self.embeddings.index_select(0, torch.cat(items)).to(dtype)
         tokens, positives, others = rows.split([len(part) for part in items])

@@ -1,11 +1,12 @@
 """How a batch of ragged histories is laid out as tokens.
 
-The CPU pays for arithmetic, so it packs the real tokens. A GPU pays for launches, so it keeps the padded
-grid, whose shape never changes and can be replayed as a CUDA graph.
+Training packs the real tokens. On a GPU it packs them into a fixed capacity, so that shapes never change and the step
+can be replayed as a CUDA graph. The padded grid serves a single history, and ONNX, which has only standard operators.
 """
 
+import math
 from abc import ABC, abstractmethod
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,21 +14,54 @@ from torch import Tensor
 
 import bipcl_kernels as bk
 
-from .packed_attention import Pairs, packed_attention
+ROUNDING = 64
+"""oneDNN compiles a product for each shape it meets, so filler tokens round the count up."""
+OVERFLOW_CHANCE = 1e-9
+
+
+class LengthStatistics(NamedTuple):
+    """Of the histories that training draws."""
+
+    mean: float
+    variance: float
 
 
 def needs_static_shapes(x: Tensor) -> bool:
-    return not x.is_cpu or torch.compiler.is_exporting()
+    return not x.is_cpu or torch.compiler.is_compiling()
 
 
-def lay_out(present: Tensor) -> "Layout":
-    """A single history has nothing to gain from packing."""
-    return Padded(present) if needs_static_shapes(present) or len(present) == 1 else Packed(present)
+def token_capacity(present: Tensor, statistics: LengthStatistics | None, copies: dict[int, int]) -> int | None:
+    """How many tokens a training batch is packed into, or None for as many as it has.
+
+    `copies[c]` of its histories were drawn independently and occur c times. By Bernstein's inequality, a batch
+    overflows with less than OVERFLOW_CHANCE.
+    """
+    if not needs_static_shapes(present):
+        return None
+    if statistics is None:
+        return present.numel()
+    surprise = -math.log(OVERFLOW_CHANCE)
+    variance = statistics.variance * sum([count * times**2 for times, count in copies.items()])
+    one_history = max([times for times, count in copies.items() if count]) * (present.shape[1] - statistics.mean)
+    margin = math.sqrt(2 * surprise * variance) + 2 / 3 * surprise * one_history
+    return min(_rounded_up(len(present) * statistics.mean + margin), present.numel())
+
+
+def lay_out(present: Tensor, capacity: int | None = None) -> "Layout":
+    return Padded(present) if torch.compiler.is_exporting() or len(present) == 1 else Packed(present, capacity)
+
+
+def _rounded_up(count: float) -> int:
+    return math.ceil(count / ROUNDING) * ROUNDING
 
 
 class Layout(ABC):
-    def __init__(self, present: Tensor) -> None:
-        self.present = present
+    present: Tensor
+    """[B, T]: the places that have a token."""
+    owners: Tensor
+    """[n]: the history that each token belongs to."""
+    ages: Tensor
+    """[n]: how many events lie between each token and the newest of its history."""
 
     @abstractmethod
     def tokens(self, grid: Tensor) -> Tensor:
@@ -45,20 +79,13 @@ class Layout(ABC):
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
         """Each history's weighted sum: states [n, d] and weights [B, T], zero in padding, to [B, d]."""
 
-    @property
-    def ages(self) -> Tensor:
-        """How many events lie between each token and the newest of its history."""
-        return self.tokens(torch.arange(self.present.shape[1], device=self.present.device).expand_as(self.present))
-
-    @property
-    def owners(self) -> Tensor:
-        """The history that each token belongs to."""
-        return self.tokens(
-            torch.arange(self.present.shape[0], device=self.present.device)[:, None].expand_as(self.present)
-        )
-
 
 class Padded(Layout):
+    def __init__(self, present: Tensor) -> None:
+        self.present = present
+        self.owners = torch.arange(present.shape[0], device=present.device)[:, None].expand_as(present).flatten()
+        self.ages = torch.arange(present.shape[1], device=present.device).expand_as(present).flatten()
+
     def tokens(self, grid: Tensor) -> Tensor:
         return grid.flatten()
 
@@ -75,38 +102,41 @@ class Padded(Layout):
 
 
 class Packed(Layout):
-    ROUNDING = 64
-    """oneDNN compiles a product for each shape it meets, so filler tokens round the count up. Each stands alone."""
+    """The histories end to end, and then filler. If they overflow `capacity`, the last lose their oldest events."""
 
-    def __init__(self, present: Tensor) -> None:
-        super().__init__(present)
-        self.lengths = present.sum(1)
-        places = present.flatten().nonzero()[:, 0]
-        self.n_real = len(places)
-        self.places = F.pad(places, (0, -self.n_real % self.ROUNDING))
+    def __init__(self, present: Tensor, capacity: int | None = None) -> None:
+        (n_histories, width), device = present.shape, present.device
+        stops = present.sum(1).cumsum(0)
+        if capacity is None:
+            capacity = _rounded_up(int(stops[-1]))
+        elif capacity < present.numel():
+            stops = stops.minimum(torch.arange(capacity - n_histories + 1, capacity + 1, device=device))
+            present = torch.arange(width, device=device) < stops.diff(prepend=stops.new_zeros(1))[:, None]
+        self.present, self.offsets = present, F.pad(stops, (1, 0))
 
-    @cached_property
-    def pairs(self) -> Pairs:
-        return Pairs.within(F.pad(self.lengths, (0, len(self.places) - self.n_real), value=1))
+        tokens = torch.arange(capacity, device=device)
+        self.is_real = tokens < stops[-1]
+        self.owners = torch.searchsorted(stops, tokens, right=True).clamp_(max=n_histories - 1)
+        self.ages = (tokens - self.offsets.index_select(0, self.owners)) * self.is_real
+        self.places = self.ages.add(self.owners, alpha=width)
 
     def tokens(self, grid: Tensor) -> Tensor:
-        return grid.take(self.places)
+        return grid.flatten().index_select(0, self.places)
 
     def grid(self, values: Tensor) -> Tensor:
-        grid = values.new_zeros(self.present.numel(), values.shape[1])
-        return grid.index_add_(0, self.places[: self.n_real], values[: self.n_real]).unflatten(0, self.present.shape)
+        spare = self.present.numel()  # Filler goes to a row past the grid.
+        grid = values.new_zeros(spare + 1, values.shape[1]).index_add_(
+            0, self.places.where(self.is_real, spare), values
+        )
+        return grid[:spare].unflatten(0, self.present.shape)
 
     def attend(self, qkv: Tensor) -> Tensor:
-        return packed_attention(qkv, self.pairs)
+        q, k, v = qkv.unbind(1)
+        return bk.ragged_attention(q, k, v, self.offsets, self.present.shape[1]).flatten(1)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
-        values = self.tokens(weights)
-        values[self.n_real :] = 0
-        places = torch.arange(len(states) + 1, dtype=torch.int32)
-        offsets = F.pad(self.lengths.cumsum(0, dtype=torch.int32), (1, 0))
-        sums = bk.CsrGraph(offsets, places[: self.n_real], values[: self.n_real], (len(weights), len(states)))
-        sums.transposed = bk.CsrGraph(places, self.owners.int(), values, sums.shape[::-1])
-        return bk.propagate(sums, states, hops=1)
+        weighted = states * (self.tokens(weights) * self.is_real)[:, None]
+        return weighted.new_zeros(len(weights), states.shape[1]).index_add_(0, self.owners, weighted).to(states.dtype)
 
 
 def distinct_items(items: Tensor, n_items: int) -> tuple[Tensor, Tensor]:

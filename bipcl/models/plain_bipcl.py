@@ -35,12 +35,13 @@ class PlainBipcl(Bipcl):
             return loss
 
         viewed = Histories(histories.items[: s.contrast_batch], histories.present[: s.contrast_batch])
-        distinct, views = targets[: s.contrast_batch].unique(), []
+        (distinct, counts), views = self._distinct(targets[: s.contrast_batch]), []
         for k in range(2):
             view = perturb(structure, s.epsilon, torch.randn_like(structure) if noise is None else noise[k])  # (14)
             item_h, item_z = self._items(view)
             views.append([*self._sequences(view, viewed), item_h[distinct], item_z[distinct]])
-        contrast = sum(info_nce(a, b, s.contrast_temperature) for a, b in zip(*views, strict=True))  # (15, 16)
+        pairs = zip(*views, [None, None, counts, counts], strict=True)
+        contrast = sum(info_nce(a, b, s.contrast_temperature, valid) for a, b, valid in pairs)  # (15, 16)
         return loss + s.contrast_weight * contrast  # (17)
 
     @torch.no_grad()
@@ -50,6 +51,10 @@ class PlainBipcl(Bipcl):
 
     def user_vectors(self, histories: Histories) -> Tensor:
         return self._for_scoring(self._sequences(self.structure, histories)[0])
+
+    def _distinct(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The targets, and if some are repeats, which of them count."""
+        return targets.unique(), None
 
     def _structure(self) -> Tensor:
         return propagate(self.graph.to_torch(self.embeddings.dtype), self.embeddings, self.settings.hops)  # (3)

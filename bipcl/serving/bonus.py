@@ -44,16 +44,14 @@ class Bonus(nn.Module):
         targets = torch.cat([items[:, None].int(), self.targets.index_select(0, items)], dim=1)
         return targets, torch.cat([own[:, None], linked], dim=1)
 
-    def add_to(self, scores: Tensor, histories: Histories, rows: Tensor | None) -> None:
-        """`scores` is [items, histories]. If it holds only some items, `rows` gives each item's row, or -1."""
+    def terms(self, histories: Histories, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """As `topk_scores` adds them. If only some items are ranked, `rows` gives each item's row, or -1."""
         places = histories.present.flatten().nonzero()[:, 0]
         items, gains = self(histories, places)
         if rows is not None:
-            items = rows[items].int()
+            items = rows[items]
             items, gains = items.clamp(min=0), gains * (items >= 0)
-        owners = (places // histories.present.shape[1]).int()
-        if len(scores):
-            scores.view(-1).index_add_(0, owners[:, None].add(items, alpha=scores.shape[1]).flatten(), gains.flatten())
+        return places // histories.present.shape[1], items, gains
 
 
 def describe_events(histories: Histories) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,8 @@ Ranking = tuple[NDArray[np.floating], Integers]
 
 ENCODED_PLACES = 1 << 14
 """How many places of history are encoded at a time."""
+RANKED_PLACES = 1 << 16
+"""How many are ranked at a time, which bounds the memory of their bonus."""
 
 
 class Ranker(ABC):
@@ -76,10 +78,10 @@ class ModelRanker(Ranker):
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():
-            return self._rank_known(histories, k, filter_seen)
+            return self._rank_in_chunks(histories, k, filter_seen)
         scores, items = self.popular.rank(histories, k, filter_seen=False)
         if len(known := np.flatnonzero(histories.lengths)):
-            scores[known], items[known] = self._rank_known(histories.take(known), k, filter_seen)
+            scores[known], items[known] = self._rank_in_chunks(histories.take(known), k, filter_seen)
         return scores, items
 
     def recent(self, histories: Sequences) -> Histories:
@@ -96,6 +98,14 @@ class ModelRanker(Ranker):
         vectors = torch.cat([self.model.user_vectors(chunk) for chunk in chunks])
         return vectors.view(len(vectors), -1, vectors.shape[-1])
 
+    def _rank_in_chunks(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        size = max(1, RANKED_PLACES // self.model.settings.max_history)
+        if len(histories) <= size:
+            return self._rank_known(histories, k, filter_seen)
+        chunks = np.split(np.arange(len(histories)), range(size, len(histories), size))
+        scores, items = zip(*(self._rank_known(histories.take(chunk), k, filter_seen) for chunk in chunks), strict=True)
+        return np.concatenate(scores), np.concatenate(items)
+
     @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         recent, vectors, candidates = self.recent(histories), self.model.item_vectors, self.popular.candidates
@@ -105,9 +115,9 @@ class ModelRanker(Ranker):
             vectors, histories = vectors[self._tensor(candidates)], histories.recoded(places)
             rows = self._tensor(places)
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        adjust = None if bonus is None else lambda scores, which: bonus.add_to(scores, recent.take(which), rows)
+        terms = bonus.terms(recent, rows) if bonus is not None and len(vectors) else None
         interests = self.user_vectors(recent).unbind(1)
-        lists = [bk.topk_scores(users, vectors, k, exclude=seen, adjust=adjust) for users in interests]
+        lists = [bk.topk_scores(users, vectors, k, exclude=seen, add=terms) for users in interests]
         scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
         return scores, items if candidates is None else np.append(candidates, -1)[items]
 

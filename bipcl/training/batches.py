@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from .. import team
-from ..data.sequences import Sequences
+from ..data.sequences import Integers, Sequences
 from ..errors import InputError
 from ..models.base import Batch, Histories
+from ..models.layout import LengthStatistics
 from ..settings import Settings
 
 
@@ -27,6 +28,7 @@ class BatchSampler:
         self.items = torch.as_tensor(train.items, device=device)
         bounds = np.stack([train.offsets[:-1], train.offsets[1:]], axis=1)[usable]
         self.bounds = torch.as_tensor(bounds, device=device)
+        self.history_lengths = _history_lengths(train.lengths[usable], settings.max_history)
 
     def __call__(self) -> Batch:
         s = self.settings
@@ -39,3 +41,13 @@ class BatchSampler:
 
     def _below(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, device=self.device)
+
+
+def _history_lengths(sequence_lengths: Integers, max_history: int) -> LengthStatistics:
+    """A sequence of n events has the cuts 1 to n − 1, and a history is as long as its cut, up to `max_history`."""
+    cuts = sequence_lengths - 1.0
+    whole = np.minimum(cuts, max_history)
+    shortened = cuts - whole
+    mean = np.mean((whole * (whole + 1) / 2 + shortened * max_history) / cuts)
+    mean_square = np.mean((whole * (whole + 1) * (2 * whole + 1) / 6 + shortened * max_history**2) / cuts)
+    return LengthStatistics(float(mean), float(max(mean_square - mean**2, 0)))

@@ -39,6 +39,7 @@ class Step:
             self.objective = DistributedDataParallel(self.objective, broadcast_buffers=False, static_graph=True)
         _keep_freed_memory()
         self.sampler = BatchSampler(train, model.n_items, settings, device)
+        model.history_lengths = self.sampler.history_lengths
         self.dtype = activation_dtype(settings.precision, device)
         self.optimizer = torch.optim.AdamW(
             model.parameters(),

@@ -1,15 +1,18 @@
 """Fused ops and drop-in layers for sequential recommendation. Needs only torch, and triton on a GPU."""
 
+from .add_layer_norm import AddLayerNorm, add_layer_norm
 from .info_nce import InfoNCELoss, info_nce
 from .intent_fusion import IntentFusion, intent_fusion
 from .linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from .nt_xent import NTXentLoss, nt_xent
 from .perturb import perturb
 from .propagate import CsrGraph, GraphPropagation, propagate
+from .ragged_attention import ragged_attention
 from .sampled_softmax import SampledSoftmaxLoss, sampled_softmax
 from .topk_scores import topk_scores
 
 __all__ = [
+    "AddLayerNorm",
     "CsrGraph",
     "GraphPropagation",
     "InfoNCELoss",
@@ -17,12 +20,14 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "NTXentLoss",
     "SampledSoftmaxLoss",
+    "add_layer_norm",
     "info_nce",
     "intent_fusion",
     "linear_cross_entropy",
     "nt_xent",
     "perturb",
     "propagate",
+    "ragged_attention",
     "sampled_softmax",
     "topk_scores",
 ]

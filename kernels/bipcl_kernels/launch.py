@@ -103,10 +103,14 @@ class Launcher:
     """Runs launches one after the other, on the current stream of `device`, whichever device is current.
 
     A call brings the tensors that `names` lists, in that order. One that no pointer names may be None. One that is
-    not contiguous or not aligned is copied first, so those that kernels write must be both.
+    not contiguous or not aligned is copied first, so those that kernels write must be both. Those in `strided`
+    keep their strides, which the kernels must have been told.
     """
 
-    def __init__(self, device: torch.device, names: Sequence[str], launches: Sequence[Launch]) -> None:
+    def __init__(
+        self, device: torch.device, names: Sequence[str], launches: Sequence[Launch], strided: Sequence[str] = ()
+    ) -> None:
+        self.strided = {place for place, name in enumerate(names) if name in strided}
         self.device_index = device.index or 0
         self.names = names
         self.launches = [launch for launch in launches if all(launch.grid)]
@@ -126,15 +130,19 @@ class Launcher:
         for place in self.tensor_places:
             tensor = tensors[place]
             address = tensor.data_ptr()
-            if address % ALIGNMENT or not tensor.is_contiguous():
-                copy = tensor.clone(memory_format=torch.contiguous_format)
-                return self(*tensors[:place], copy, *tensors[place + 1 :])
+            if address % ALIGNMENT or not (tensor.is_contiguous() or place in self.strided):
+                return self(*tensors[:place], self._copy(tensor, place), *tensors[place + 1 :])
             values.append(address)
         for address_place, start in self.parts:
             values.append(values[address_place] + start)
         for run, pick_arguments in self.calls:
             run(*pick_arguments(values))
         return None
+
+    def _copy(self, tensor: Tensor, place: int) -> Tensor:
+        if place in self.strided:
+            return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        return tensor.clone(memory_format=torch.contiguous_format)
 
     def _load(self) -> None:
         """Compiles what is new, and finds where each argument will be among a call's values.
@@ -166,11 +174,12 @@ class Launcher:
 
     def _interpret(self, tensors: Sequence[Any]) -> None:
         """Triton's interpreter takes tensors, not addresses."""
-        by_name = dict(zip(self.names, tensors, strict=True))
+        by_name = {
+            name: x if x is None or place in self.strided else x.contiguous()
+            for place, (name, x) in enumerate(zip(self.names, tensors, strict=True))
+        }
         for launch in self.launches:
-            arguments = [
-                x.view(by_name[x.tensor].contiguous()) if isinstance(x, Pointer) else x for x in launch.arguments
-            ]
+            arguments = [x.view(by_name[x.tensor]) if isinstance(x, Pointer) else x for x in launch.arguments]
             launch.kernel[launch.grid](*arguments, **launch.options)
 
 

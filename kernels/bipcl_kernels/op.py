@@ -38,8 +38,6 @@ class Plan(ABC):
 
     second_order = False
     """Whether autograd can differentiate `backward`."""
-    saves_inputs = True
-    """Otherwise `backward` gets None for the inputs, and callers may change them in place meanwhile."""
 
     shortcut: Callable[[Any], Any] | None = None
     """For eager calls: gives the output by torch's own autograd, or None if `forward` must."""
@@ -52,7 +50,6 @@ class Plan(ABC):
     def backward(self, inputs: Any, saved: Sequence[Any], grad_outputs: Sequence[Any]) -> Gradients:
         """Returns a gradient or None for each input.
 
-        `saved` is what `forward` returned, less the first output, which callers may therefore change in place.
         Where there are several outputs, an unused one's gradient is None.
         """
 
@@ -70,6 +67,10 @@ class Op(ABC):
     n_outputs: ClassVar[int] = 1
     autocast: ClassVar[tuple[str, ...]] = ()
     """The inputs that take the autocast dtype."""
+    unsaved_inputs: ClassVar[tuple[str, ...]] = ()
+    """The inputs that `backward` does not read. It may get None for them."""
+    first_saved: ClassVar[int] = 1
+    """`backward` gets the results of `forward` from this one on. Callers may change an earlier one in place."""
 
     def __init__(self) -> None:
         from .operators import Operators
@@ -161,7 +162,9 @@ def needing_gradient(inputs: Any) -> frozenset[str]:
 def _autograd_function(op: Op) -> Any:
     inputs_type, n_outputs = op.inputs_type, op.n_outputs
     n_inputs = len(inputs_type._fields)
-    no_inputs = (None,) * n_inputs
+    first_saved = op.first_saved
+    is_saved = [name not in op.unsaved_inputs for name in inputs_type._fields]
+    saves_all = all(is_saved)
 
     class Function(torch.autograd.Function):
         @staticmethod
@@ -169,7 +172,9 @@ def _autograd_function(op: Op) -> Any:
             """`tensors` are the inputs again, one by one, so that autograd sees them."""
             results = plan.forward(inputs)
             ctx.plan = plan
-            ctx.save_for_backward(*(tensors if plan.saves_inputs else no_inputs), *results[1:])
+            if not saves_all:
+                tensors = tuple([x if is_kept else None for x, is_kept in zip(tensors, is_saved)])  # noqa: B905
+            ctx.save_for_backward(*tensors, *results[first_saved:])
             if n_outputs == 1:
                 return results[0]
             ctx.set_materialize_grads(False)

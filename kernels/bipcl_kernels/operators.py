@@ -72,8 +72,7 @@ class Operators:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         tensors, ctx.options, ctx.request = self._parse(inputs)
-        _, *saved = output
-        ctx.save_for_backward(*tensors, *saved)
+        ctx.save_for_backward(*tensors, *output[self.op.first_saved :])
         ctx.set_materialize_grads(False)
 
     def _differentiate(self, ctx: Any, grad_results: Gradients) -> Gradients:
@@ -93,7 +92,11 @@ def register(name: str, schema: str, function: Callable[..., Any], allocate: Cal
     def run(*arguments: Any) -> list[Tensor]:
         with torch.no_grad(), without_autocast():
             pairs = zip(function(*arguments), allocate(*arguments), strict=True)
-            return [x if _can_stand_for(x, promise) else promise.copy_(x) for x, promise in pairs]
+            results: list[Tensor] = []
+            for x, promise in pairs:
+                is_repeated = any(x is earlier for earlier in results)
+                results.append(promise.copy_(x) if is_repeated or not _can_stand_for(x, promise) else x)
+            return results
 
     operator = torch.library.custom_op(f"bipcl::{name}", run, mutates_args=(), schema=f"({schema}) -> Tensor[]")
     operator.register_fake(allocate)

@@ -115,8 +115,8 @@ def _by_kernel(op: KernelOp, inputs: Any, options: Any, request: Request, device
     """It calls the plan itself, since autograd's thread for the device may be the one that is waiting for the trial."""
     inputs = inputs._make(x if x is None else x.to(device) for x in inputs)
     plan = op.kernel_plan(inputs, options, request)
-    _, *saved = results = plan.forward(inputs)
-    outputs = results[: op.n_outputs]
+    results = plan.forward(inputs)
+    outputs, saved = results[: op.n_outputs], results[op.first_saved :]
     if not request.needs_gradient:
         return _named(outputs, {})
     gradients = dict(zip(inputs._fields, plan.backward(inputs, saved, _grad_outputs(outputs)), strict=True))

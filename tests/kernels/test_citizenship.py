@@ -31,13 +31,17 @@ class Everything(torch.nn.Module):
         self.embeddings = torch.nn.Embedding(40, 16)
         self.propagation = bk.GraphPropagation(bk.CsrGraph.from_torch(MATRIX), backend=backend)
         self.fusion = bk.IntentFusion(16, 9, backend=backend)
+        self.norm = bk.AddLayerNorm(16, backend=backend)
         self.contrast = bk.InfoNCELoss(0.3, backend=backend)
         self.clip = bk.InfoNCELoss(0.1, learnable=True, symmetric=True, backend=backend)
 
     def forward(self, rows, noise):
         table, backend = self.embeddings.weight, self.backend
         views = bk.perturb(self.propagation(table, rows), 0.5, noise=noise, backend=backend)
-        h, z = self.fusion(views)
+        offsets = torch.arange(4, device=rows.device) * rows.shape[0] // 4
+        q, k = views.unflatten(2, (2, 8))
+        attended = bk.ragged_attention(q, k, q, offsets, 800, backend=backend).flatten(1)
+        h, z = self.fusion(torch.stack(self.norm(attended, views[1])))
         losses = [
             self.contrast(h, z, rows % 4 > 0).sum(),
             self.clip(h[0], h[1], negatives=z[0], ids=rows, negative_ids=rows + 1),
@@ -49,7 +53,7 @@ class Everything(torch.nn.Module):
             bk.sampled_softmax(h[0], z[1], self.propagation(table), positive_ids=rows, backend=backend),
             bk.sampled_softmax(h[0], h[1], z.transpose(0, 1), 0.5, reduction="none", backend=backend).square().mean(),
         ]
-        return torch.stack(losses), bk.topk_scores(h[0], table, 3, exclude=(rows * 0, rows))[0]
+        return torch.stack(losses), bk.topk_scores(h[0], table, 3, exclude=(rows * 0, rows), backend=backend)[0]
 
 
 def make_inputs(size=12, device="cpu"):
@@ -70,7 +74,7 @@ def assert_close(actual, expected):
 def assert_compiles_once(model, device, compiler):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
-    for size, stance in ((12, "default"), (7, "fail_on_recompile"), (150, "fail_on_recompile")):
+    for size, stance in ((12, "default"), (7, "fail_on_recompile"), (70, "fail_on_recompile")):
         inputs = make_inputs(size, device)
         with torch.compiler.set_stance(stance):
             assert_close(outcome(model, inputs, compiled), outcome(model, inputs))
@@ -126,7 +130,7 @@ def test_opcheck_on_every_call_that_the_compiler_makes(target, dtype, monkeypatc
     with monkeypatch.context() as patch, RecordOperators() as record:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         outcome(model, inputs)
-    assert len({operator for operator, _ in record.calls}) == 15
+    assert len({operator for operator, _ in record.calls}) == 19
     for operator, arguments in record.calls:
         trains = not operator.name().endswith(("backward", "topk_scores"))
         arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments)

@@ -26,8 +26,16 @@ MATMUL_KERNELS = {
     "fusion_backward_weights",
     "softmax_forward",
     "softmax_backward",
+    "topk_group_maxima",
 }
-ROW_KERNELS = {"fusion_sum_parts", "normalize_rows", "finish_losses", "finish_gradients", "hop_rows", "perturb_rows"}
+OTHER_KERNELS = {
+    *("attention_forward", "attention_backward"),
+    *("fusion_sum_parts", "perturb_rows"),
+    *("normalize_rows", "finish_losses", "finish_gradients"),
+    *("hop_rows", "hop_segments", "hop_hubs"),
+    *("norm_forward", "norm_backward", "norm_sum_parts"),
+    *("topk_specials", "topk_rescore"),
+}
 
 # The widest rows of every tiling, an awkward width, and wide rows.
 EVERY_CASE = [
@@ -55,7 +63,7 @@ def test_every_kernel_compiles_and_fits(architecture):
     compiled = compile_for(architecture)
     assert [row for row in compiled if row["shared"] > SHARED_BYTES[architecture]] == []
     assert [row for row in compiled if row["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
-    assert {row["kernel"] for row in compiled} == MATMUL_KERNELS | ROW_KERNELS
+    assert {row["kernel"] for row in compiled} == MATMUL_KERNELS | OTHER_KERNELS
 
 
 def test_bfloat16_on_hopper_uses_tensor_cores_without_spills():

@@ -13,7 +13,7 @@ from bipcl_kernels.intent_fusion import BACKENDS
 
 X, P, W = torch.randn(4, 8), torch.randn(8, 3), torch.randn(16, 8)
 GRAPH, WIDE = bk.CsrGraph.from_torch(torch.eye(4)), bk.CsrGraph.from_torch(torch.ones(2, 4))
-IDS = torch.arange(4)
+IDS, Q = torch.arange(4), X.view(4, 2, 4)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,23 @@ IDS = torch.arange(4)
         (lambda: bk.CsrGraph.from_scipy(X.numpy()), TypeError, "scipy.sparse"),
         (lambda: bk.CsrGraph.from_scipy(scipy.sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))), IndexError, "columns"),
         (lambda: bk.CsrGraph.from_torch(torch.eye(2, requires_grad=True)), ValueError, "constant"),
+        (lambda: bk.CsrGraph.from_torch(IDS.view(2, 2)), ValueError, "use CsrGraph.from_edge_index"),
+        (lambda: bk.CsrGraph.from_edge_index(IDS.view(2, 2), 3), IndexError, r"edge_index must lie in \[0, 3\)"),
+        (lambda: bk.CsrGraph.from_edge_index(IDS.view(4, 1), 4), ValueError, r"edge_index must have shape \[2, E\]"),
+        (lambda: bk.CsrGraph.from_edge_index(IDS.view(2, 2), 4, X[0]), ValueError, r"weights must have shape \[2\]"),
+        (lambda: bk.CsrGraph.from_edge_index(IDS.view(2, 2), 4, normalize="sym"), ValueError, "normalize must be"),
+        (lambda: bk.propagate(WIDE, X, 1, mean=True), ValueError, "mean=True needs a square graph"),
+        (lambda: bk.ragged_attention(X, X, X, IDS, 4), ValueError, r"q must have shape \[tokens, heads, e\]"),
+        (lambda: bk.ragged_attention(Q, Q, Q, IDS + 1, 4), ValueError, "offsets must rise from 0"),
+        (lambda: bk.ragged_attention(Q, Q, Q, 2 * IDS, 4), ValueError, "at most the number of tokens, which is 4"),
+        (lambda: bk.ragged_attention(Q, Q, Q, IDS[::3], 2), ValueError, "has 3 tokens, but max_length is 2"),
+        (lambda: bk.add_layer_norm(X, X[:1], X[0]), ValueError, r"residual must have shape \[4, 8\]"),
+        (lambda: bk.add_layer_norm(X, X, X[0], dropout=1.5), ValueError, "dropout must be a number from 0 to 1"),
+        (lambda: bk.linear_cross_entropy(X, X, X), TypeError, "target must have dtype"),
+        (lambda: bk.sampled_softmax(X, X, X, negative_log_q=torch.ones(4, requires_grad=True)), ValueError, "detach"),
+        (lambda: bk.topk_scores(X, X, 2, add=(IDS, IDS, X)), ValueError, r"added values must have shape \[4\]"),
+        (lambda: bk.topk_scores(X, X, 2, add=(IDS - 1, IDS, X[:, 0])), IndexError, "added queries"),
+        (lambda: bk.topk_scores(X, X, 2, adjust=print, backend="triton"), RuntimeError, "pass the terms as `add`"),
         (lambda: bk.perturb(X, -1), ValueError, "epsilon"),
         (lambda: bk.perturb(X, backend="cusparse"), ValueError, "backend must be one of"),
         (lambda: bk.topk_scores(X, P, 2), ValueError, "must have shapes"),

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import bipcl_kernels as bk
+from bipcl_kernels.add_layer_norm.reference import add_layer_norm
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
 from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
 from bipcl_kernels.nt_xent.reference import nt_xent
 from bipcl_kernels.propagate.reference import propagate
+from bipcl_kernels.ragged_attention.reference import ragged_attention
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 from tests.support.ops import HALVES, assert_matches, relative_error, results
 
@@ -26,6 +28,16 @@ def with_targets(loss):
     return lambda x, weight, **options: loss(x, weight, ROWS.to(x.device), **options)
 
 
+def with_offsets(attention):
+    return lambda q, k, v, **options: attention(
+        q, k, v, torch.tensor([0, 3, 3, 33, 38], device=q.device), 30, **options
+    )
+
+
+def with_affine(norm):
+    return lambda x, residual, affine, **options: norm(x, residual, *affine, **options)
+
+
 OPS = {
     "intent_fusion": (bk.intent_fusion, intent_fusion, [(24, 16), (16, 9), (32, 16)]),
     "info_nce": (bk.info_nce, info_nce, [(2, 24, 16), (2, 24, 16)]),
@@ -38,6 +50,8 @@ OPS = {
         [(4, 16), (24, 16)],
     ),
     "wide rows": (bk.info_nce, info_nce, [(2, 6, 260), (2, 6, 260)]),
+    "ragged_attention": (with_offsets(bk.ragged_attention), with_offsets(ragged_attention), [(40, 2, 8)] * 3),
+    "add_layer_norm": (with_affine(bk.add_layer_norm), with_affine(add_layer_norm), [(24, 16), (24, 16), (2, 16)]),
     "propagate": (fused_propagate, lambda x: propagate(MATRIX.to(x), x, 2, ROWS), [(24, 16)]),
 }
 

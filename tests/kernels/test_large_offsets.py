@@ -8,6 +8,7 @@ import torch
 import bipcl_kernels as bk
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
+from bipcl_kernels.ragged_attention.reference import ragged_attention
 from tests.support.ops import relative_error
 
 ROWS, DIM, TAIL = 2**25 + 64, 64, 16
@@ -67,3 +68,21 @@ def test_propagate(where):
     matrix = torch.sparse_coo_tensor([[0], [ROWS - 1]], [2.0], (1, ROWS), check_invariants=True)
     result = bk.propagate(bk.CsrGraph.from_torch(matrix).to(where), ending_in(tail, where), 1, backend="triton")
     assert torch.equal(result[0].cpu(), 2 * tail[-1])
+
+
+def test_add_layer_norm(device):
+    x, weight = torch.randn(TAIL, DIM).half(), torch.randn(DIM)
+    huge = ending_in(x, device)
+    normed, _ = bk.add_layer_norm(huge, huge, weight.to(device), backend="triton")
+    assert relative_error(normed[-TAIL:], torch.nn.functional.layer_norm(2 * x.float(), (DIM,), weight)) < 2e-3
+
+
+def test_ragged_attention(device):
+    x = torch.randn(TAIL, DIM).half()
+    huge = ending_in(x, device)[:, None]
+    # The last tile holds the sequence and tokens before it, which are sequences of their own and must be finite.
+    offsets = torch.cat([torch.arange(ROWS - TAIL + 1), torch.tensor([ROWS])]).to(device)
+    huge[-64:-TAIL] = 0
+    out = bk.ragged_attention(huge, huge, huge, offsets, TAIL, backend="triton")
+    expected = ragged_attention(*[x.double()[:, None]] * 3, torch.tensor([0, TAIL]), TAIL)
+    assert relative_error(out[-TAIL:], expected) < 2e-3

@@ -20,11 +20,12 @@ def by_address(monkeypatch):
 
     from bipcl_kernels.launch import ALIGNMENT, Launch, Launcher, Pointer
     from bipcl_kernels.propagate import kernel as hop_kernel
+    from bipcl_kernels.propagate import segments
 
     current = []
 
     def call(self, *tensors, original=Launcher.__call__):
-        current[:] = [x for x in tensors if x is not None and x.numel()]
+        current[:] = [x for x in tensors if x is not None]
         if self.launches and not self.calls:
             self._load()
         return original(self, *tensors)
@@ -51,7 +52,8 @@ def by_address(monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(hop_kernel, "_launcher", hop_kernel._launcher.__wrapped__)
+    for module in (hop_kernel, segments):
+        monkeypatch.setattr(module, "_launcher", module._launcher.__wrapped__)
 
 
 @pytest.mark.interpreter

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bipcl_kernels as bk
+from bipcl_kernels import backends
 from bipcl_kernels.propagate import cusparse, hops, reference
 from tests.support.ops import DTYPES, Target, assert_matches, moved
 
@@ -21,11 +22,11 @@ def make_matrix(n_rows, n_columns):
     return matrix
 
 
-def check(target, matrix, dim, n_hops, rows, dtype=torch.float32):
+def check(target, matrix, dim, n_hops, rows, dtype=torch.float32, mean=False):
     graph = bk.CsrGraph.from_torch(matrix).to(target.device)
     assert_matches(
-        lambda x: bk.propagate(graph, x, n_hops, moved(rows, x), backend=target.backend),
-        lambda x: reference.propagate(matrix.to(x), x, n_hops, rows),
+        lambda x: bk.propagate(graph, x, n_hops, moved(rows, x), mean=mean, backend=target.backend),
+        lambda x: reference.propagate(matrix.to(x), x, n_hops, rows, mean=mean),
         [torch.randn(matrix.shape[1], dim)],
         dtype,
         target.device,
@@ -117,13 +118,46 @@ def test_layer_moves_its_graph_and_keeps_its_precision(device):
     assert layer.to(device).graph.columns.device.type == device
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("n_hops", [0, 1, 3])
+@pytest.mark.parametrize("rows", [None, torch.tensor(ROWS["repeated"])], ids=["all", "repeated"])
+def test_mean_of_the_hops(target, dtype, n_hops, rows):
+    check(target, make_matrix(40, 40) / 4, 8, n_hops, rows, dtype, mean=True)
+
+
+@pytest.mark.interpreter
+def test_half_precision_rows_are_gathered_without_widening_the_table(monkeypatch):
+    monkeypatch.setattr(backends, "on_gpu", lambda x: True)
+    matrix, x, made = make_matrix(200, 200), torch.randn(200, 48).bfloat16(), []
+
+    class RecordResults(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            made.append(func(*args, **(kwargs or {})))
+            return made[-1]
+
+    with RecordResults():
+        result = bk.propagate(bk.CsrGraph.from_torch(matrix), x, 1)
+    assert {table.dtype for table in made if torch.is_tensor(table) and table.shape == x.shape} == {torch.bfloat16}
+    torch.testing.assert_close(result, (matrix @ x.float()).bfloat16())
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_pytorch_geometrics_lightgcn_convolution(target):
-    geometric = pytest.importorskip("torch_geometric")
-    edges, convolution = torch.randint(40, (2, 200)), geometric.nn.LGConv()
-    (sources, targets), weights = geometric.nn.conv.gcn_conv.gcn_norm(edges, num_nodes=40, add_self_loops=False)
-    matrix = scipy.sparse.coo_array((weights, (targets, sources)), shape=(40, 40))
-    layer = bk.GraphPropagation(bk.CsrGraph.from_scipy(matrix), hops=2, backend=target.backend).to(target.device)
-    assert_matches(
-        layer, lambda x: convolution(convolution(x, edges), edges), [torch.randn(40, 8)], device=target.device
-    )
+@pytest.mark.parametrize("weighted", [False, True])
+def test_pytorch_geometrics_lightgcn(target, weighted):
+    model = pytest.importorskip("torch_geometric").nn.LightGCN(45, 8, num_layers=3)
+    edges, weights = torch.randint(40, (2, 200)), torch.rand(200) if weighted else None
+    graph = bk.CsrGraph.from_edge_index(edges, 45, weights, normalize="symmetric")
+    layer = bk.GraphPropagation(graph, hops=3, mean=True, backend=target.backend).to(target.device)
+
+    def theirs(x):
+        del model.embedding.weight
+        model.embedding.weight = x
+        return model.get_embedding(edges, None if weights is None else weights.to(x))
+
+    assert_matches(layer, theirs, [torch.randn(45, 8)], device=target.device)
+
+
+@pytest.mark.parametrize(("normalize", "into_last"), [(None, [2.0, 1, 0]), ("row", [2 / 3, 1 / 3, 0])])
+def test_edges_lead_from_sources_to_targets_and_repeats_add_up(normalize, into_last):
+    graph = bk.CsrGraph.from_edge_index(torch.tensor([[0, 1, 0], [2, 2, 2]]), 3, normalize=normalize)
+    torch.testing.assert_close(graph.to_torch().to_dense(), torch.tensor([[0.0] * 3, [0] * 3, into_last]))

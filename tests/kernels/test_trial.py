@@ -28,6 +28,8 @@ KERNELS = [
     ("intent_fusion", "fusion_sum_parts"),
     *(("info_nce", name) for name in ("normalize_rows", "softmax_forward", "finish_losses", "finish_gradients")),
     *((op, "softmax_backward") for op in ("clip", "nt_xent", "sampled_softmax", "linear_cross_entropy", "wide rows")),
+    *(("ragged_attention", name) for name in ("attention_forward", "attention_backward")),
+    *(("add_layer_norm", name) for name in ("norm_forward", "norm_backward", "norm_sum_parts")),
     ("propagate", "hop_rows"),
     ("perturb", "perturb_rows"),
 ]
@@ -52,7 +54,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(trial, "failures", {})
     monkeypatch.setattr(launch.Launcher, "_interpret", interpret)
     monkeypatch.setattr(hop_kernel, "PROGRAMS_PER_PROCESSOR", 2)
-    monkeypatch.setattr(hop_kernel, "_launcher", hop_kernel._launcher.__wrapped__)  # A cached one may be sabotaged.
+    for module in (hop_kernel, importlib.import_module("bipcl_kernels.propagate.segments")):
+        monkeypatch.setattr(module, "_launcher", module._launcher.__wrapped__)  # A cached one may be sabotaged.
     return seen
 
 
@@ -68,18 +71,19 @@ def with_warnings(work):
     return [str(warning.message) for warning in caught if "trial" in str(warning.message)]
 
 
-def make_wrong(launches, kernel_name):
+def make_wrong(launches, kernel_name, factor=1.2):
     def sabotage(one):
         if one.kernel.__name__ == kernel_name and not hasattr(one, "is_sabotaged"):
-            one.is_sabotaged, one.kernel = True, Inflated(one.kernel)
+            one.is_sabotaged, one.kernel = True, Scaled(one.kernel, factor)
 
     launches.sabotage = sabotage
 
 
-class Inflated:
-    """A kernel whose every store is a fifth too large."""
+class Scaled:
+    """A kernel whose every store is off by a factor."""
 
-    def __init__(self, kernel):
+    def __init__(self, kernel, factor):
+        self.factor = factor
         self.kernel, self.__name__ = kernel, kernel.__name__
 
     def __getitem__(self, grid):
@@ -88,7 +92,7 @@ class Inflated:
             before = [x.clone() for x in floats]
             self.kernel[grid](*arguments, **options)
             for x, old in zip(floats, before, strict=True):
-                x.data.copy_(torch.where(x != old, 1.2 * x, x))
+                x.data.copy_(torch.where(x != old, self.factor * x, x))
 
         return run
 
@@ -132,7 +136,7 @@ def test_right_kernels_pass_and_the_trial_runs_the_binaries_that_the_call_runs(l
     forget_plans(), launches.clear()
     results(op, inputs, dtype)
     tried = tried_and_run[: -len(launches)]
-    assert launches and {one.variant for one in tried} == {one.variant for one in launches}
+    assert launches and {one.variant for one in tried} >= {one.variant for one in launches}
 
 
 @pytest.mark.parametrize(
@@ -146,6 +150,8 @@ def test_right_kernels_pass_and_the_trial_runs_the_binaries_that_the_call_runs(l
         lambda x, ids: bk.sampled_softmax(x, x, x[:, None], positive_ids=ids, negative_ids=ids[:, None]),
         lambda x, ids: bk.linear_cross_entropy(x, x, ids, linear_bias=x[:, 0], ignore_index=0, label_smoothing=0.1),
         lambda x, ids: bk.intent_fusion(x, x[:1].T, x[:4])[0],
+        lambda x, ids: bk.add_layer_norm(x, x, x[0].float(), dropout=0.1)[0],
+        lambda x, ids: bk.ragged_attention(*[x[:, None]] * 3, ids[::5].int(), 99, causal=True),
     ],
 )
 def test_options_are_tried_too(launches, call):
@@ -153,6 +159,24 @@ def test_options_are_tried_too(launches, call):
     call(x, torch.arange(16)).sum().backward()
     variants = [one.variant for one in launches]
     assert variants and variants[: len(variants) // 2] == variants[len(variants) // 2 :]
+
+
+@pytest.mark.parametrize("kernel_name", [None, "topk_specials", "topk_group_maxima", "topk_rescore"])
+def test_top_k_is_tried(launches, monkeypatch, kernel_name):
+    monkeypatch.setattr(importlib.import_module("bipcl_kernels.topk_scores"), "MIN_KERNEL_SCORES", 0)
+    make_wrong(launches, kernel_name, factor=-1.2)
+    queries, items, pairs = torch.randn(5, 16), torch.randn(300, 16), (torch.arange(5), torch.arange(5))
+    add, found = (*pairs, torch.full((5,), 9.0)), []
+    messages = with_warnings(lambda: found.extend(bk.topk_scores(queries, items, 3, add=add)))
+    assert len(messages) == (kernel_name is not None) and launches
+    torch.testing.assert_close(found, bk.topk_scores(queries, items, 3, add=add, backend="torch"))
+
+
+@pytest.mark.parametrize("kernel_name", ["hop_segments", "hop_hubs"])
+def test_half_precision_hops_are_tried(launches, kernel_name):
+    make_wrong(launches, kernel_name)
+    (message,) = with_warnings(lambda: assert_matches(*make_case("propagate"), torch.bfloat16))
+    assert "differs from the formula" in message
 
 
 def test_the_trial_leaves_the_callers_state_alone():

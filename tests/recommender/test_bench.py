@@ -1,6 +1,10 @@
 """The benchmarks measure the right things. Nothing here depends on a time."""
 
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +14,15 @@ from bipcl.bench import cases, steps
 from bipcl.bench.logs import Size, generate_log, generate_split
 from bipcl.bench.measure import extra_bytes
 from bipcl.bench.ops import bench_op
+from bipcl.bench.rivals import StaticPlainBipcl
 from bipcl.bench.tables import op_cells, step_cells
 from bipcl.cli import main
 from bipcl.data.graph import cooccurrence_graph
+from bipcl.models.plain_bipcl import PlainBipcl
+from bipcl.training.capture import CaptureCheck
+from bipcl.training.step import Step
 from bipcl_kernels.perturb import fallback as perturb_fallback
+from tests.recommender.test_bipcl_model import SPLIT, assert_trains_like_the_paper, make_model
 
 CPU = torch.device("cpu")
 
@@ -46,7 +55,28 @@ def test_step_benchmark(monkeypatch, model):
     monkeypatch.setattr(steps.MODELS[model], "preset", lambda name, n_items: {"batch_size": 8, "dim": 16})
     row = steps.bench_step(model, "tiny", generate_split(Size(100, 60, 900)), CPU, seconds=0.01)
     assert row["step_ms"].keys() == {"bipcl", "bipcl float32", "plain"}
-    assert step_cells(row)["data"] == "tiny"
+    assert step_cells(row)["against the strongest"] == "not raced"
+    row["step_ms"] = {"bipcl": 2, "bipcl float32": 1, "plain": 20, "plain captured": 9, "plain compiled": 7}
+    assert (step_cells(row)["against the strongest"], step_cells(row)["against eager"]) == ("3.5×", "10.0×")
+
+
+def test_the_rival_that_can_be_captured_is_the_plain_model_and_reads_nothing():
+    plain, static = make_model(PlainBipcl), make_model(StaticPlainBipcl)
+    assert_trains_like_the_paper(static, plain.double(), 1e-4)
+    step = Step(static, SPLIT.train)
+    with CaptureCheck(CPU) as check:
+        static.loss(step.sampler(), torch.float32).backward()
+    assert check.obstacle is None
+
+
+def test_the_command_starts_where_there_is_no_resource_module():
+    program = "import sys, torch; sys.modules['resource'] = None; import bipcl.bench.suite"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_gpu_script_fits_ten_minutes():
+    script = (Path(__file__).parents[2] / "bench/gpu.sh").read_text()
+    assert 300 < sum(map(int, re.findall(r"^ +(?:part|warm_up) (\d+)", script, re.MULTILINE))) <= 590
 
 
 def test_command_writes_results_with_the_machine(tmp_path):

@@ -30,7 +30,7 @@ def make_model(model_type=Bipcl, device="cpu", dtype=torch.float32, **settings):
 
 
 def take_gpu_route(monkeypatch):
-    """Makes CPU tensors go the GPU's way: padded layout, torch's CSR product and the Triton kernels."""
+    """Makes CPU tensors go the GPU's way: a fixed capacity, torch's CSR product and the Triton kernels."""
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: True)
     monkeypatch.setattr(bipcl_kernels.backends, "on_gpu", lambda x: True)
     forget_plans()
@@ -54,7 +54,7 @@ def assert_trains_like_the_paper(fast, plain, limit, steps=1):
             torch.optim.SGD(model.parameters(), lr=1e-5).step()
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["packed", "padded"])
+@pytest.mark.parametrize("static", [False, True], ids=["exact", "static"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -79,7 +79,7 @@ def test_gpu_route_in_the_interpreter(monkeypatch):
     monkeypatch.setattr(GridExecutor, "__call__", lambda self, *a, **k: launched.add(self.fn) or run(self, *a, **k))
     take_gpu_route(monkeypatch)
     assert_trains_like_the_paper(make_model(), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
-    assert len(launched) == 11
+    assert len(launched) == 16
 
 
 @pytest.mark.interpreter
@@ -183,7 +183,7 @@ def test_a_step_that_cannot_be_captured_goes_on_eagerly(monkeypatch):
         assert all(step().isfinite() for _ in range(WARM_UP_STEPS + 3))
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["packed", "padded"])
+@pytest.mark.parametrize("static", [False, True], ids=["exact", "static"])
 def test_served_vectors_equal_the_papers_whatever_the_batch(monkeypatch, static):
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)
     fast, plain = (make_model(kind, dropout=0.5).eval() for kind in (Bipcl, PlainBipcl))
@@ -206,10 +206,18 @@ def test_paper_preset_follows_the_nearest_of_its_data_sets():
     assert Bipcl.preset("paper", 2_000_000)["negatives"] == 50
 
 
-@pytest.mark.parametrize("spread", [1, 30])
-def test_packed_attention_equals_padded_even_for_huge_scores(spread):
-    present = torch.ones(8, 8).tril().bool()
-    packed, padded = layout.Packed(present), layout.Padded(present)
-    qkv = spread * torch.randn(64, 3, 2, 4, dtype=torch.float64)
-    real = slice(packed.n_real)
-    torch.testing.assert_close(packed.attend(qkv[packed.places])[real], padded.attend(qkv)[packed.places][real])
+def test_the_capacity_follows_the_histories_that_are_drawn(monkeypatch):
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: True)
+    walks = {user: walk[: 2 + number % 9] for number, (user, walk) in enumerate(ring_walks(200, 30).items())}
+    train = load_split(as_events(walks)).train
+    sampler = BatchSampler(train, N_ITEMS, BipclSettings(batch_size=512, max_history=7), torch.device("cpu"))
+    lengths = torch.stack([sampler().histories.present.sum(1) for _ in range(200)]).double()
+    assert sampler.history_lengths == pytest.approx((lengths.mean().item(), lengths.var().item()), rel=0.02)
+    capacity = layout.token_capacity(sampler().histories.present, sampler.history_lengths, {1: 512})
+    assert lengths.sum(1).max() < capacity < 1.4 * lengths.sum(1).mean()
+
+
+def test_histories_that_overflow_the_capacity_keep_their_newest_events():
+    packed = layout.Packed(torch.ones(4, 5).bool(), capacity=9)
+    assert packed.present.sum(1).tolist() == [5, 2, 1, 1]
+    assert packed.tokens(torch.arange(20).view(4, 5)).tolist() == [0, 1, 2, 3, 4, 5, 6, 10, 15]

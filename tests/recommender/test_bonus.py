@@ -10,6 +10,7 @@ from bipcl.models.base import Histories
 from bipcl.serving.bonus import DECAY, Bonus
 from bipcl_kernels.topk_scores import fallback
 from tests.support.logs import TINY, as_events, repeating_walks, ring_walks, sequences
+from tests.support.ops import forget_plans
 
 
 def as_dense(targets, strengths):
@@ -39,7 +40,8 @@ def test_bonus_of_a_history_with_a_repeat():
         torch.tensor([[1], [2], [0]]).int(), torch.tensor([[4.0], [5], [6]]).half(), torch.tensor([2.0, -3, 7])
     )
     scores, history = torch.zeros(3, 1), Histories(torch.tensor([[0, 1, 0, 2]]), torch.tensor([[1, 1, 1, 0]]).bool())
-    bonus.add_to(scores, history, None)
+    _, items, gains = bonus.terms(history, None)
+    scores[:, 0].index_add_(0, items.flatten(), gains.flatten())
     zero, one = np.array([1 + DECAY**2, DECAY]) / (1 + DECAY + DECAY**2)
     assert scores[:, 0].tolist() == pytest.approx([7 * zero - 3, 7 * one - 3 + 2 * 4 * zero, 2 * 5 * one], abs=1e-5)
 
@@ -47,7 +49,8 @@ def test_bonus_of_a_history_with_a_repeat():
 def test_strips_and_allowed_items_leave_the_scores_alone(trained, monkeypatch):
     users, allowed = trained.fitted.events.user_ids, [f"i{item}" for item in range(0, 100, 3)]
     everything = trained.recommend(users, k=100).set_index(["user_id", "item_id"]).score
-    monkeypatch.setattr(fallback, "SMALL_ELEMENTS", 0)
+    monkeypatch.setattr(fallback, "STRIP_QUERIES", 7)
+    forget_plans()
     for options in ({}, {"allow": allowed}):
         some = trained.recommend(users, k=5, **options).set_index(["user_id", "item_id"]).score
         np.testing.assert_allclose(some, everything[some.index], atol=1e-4)

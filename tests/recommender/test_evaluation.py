@@ -51,6 +51,6 @@ def test_walk_follows_the_graph():
 
 def test_metrics_do_not_depend_on_chunk_sizes(trained, folder, monkeypatch):
     monkeypatch.setattr(rankers, "ENCODED_PLACES", 20)
-    monkeypatch.setattr(fallback, "SMALL_ELEMENTS", 0)
-    monkeypatch.setattr(fallback, "CPU_STRIP_QUERIES", 3)
+    monkeypatch.setattr(rankers, "RANKED_PLACES", 50)
+    monkeypatch.setattr(fallback, "STRIP_QUERIES", 3)
     assert trained.evaluate(folder)["test"] == trained.metrics["test"]

@@ -35,7 +35,17 @@ def calls(dtype, dim, every_variant):
         yield lambda: bk.intent_fusion(x, leaf(dim, ROWS), leaf(2 * dim, dim), **triton_only)[0]
     yield lambda: bk.perturb(x, **triton_only)
     yield lambda: bk.propagate(bk.CsrGraph.from_torch(torch.eye(ROWS)), x, 1, ids, **triton_only)
+    yield lambda: bk.propagate(bk.CsrGraph.from_torch(torch.ones(100, ROWS)), x, 1, **triton_only)
+    yield lambda: bk.add_layer_norm(x, x, leaf(dim), leaf(dim), dropout=0.1, **triton_only)[0]
+    is_narrow, heads = dim * x.element_size() <= 512, leaf(ROWS, 2, min(dim, 128))
+    if is_narrow:
+        yield lambda: bk.topk_scores(x, x, 2, exclude=(ids, ids), **triton_only)[0]
+    yield lambda: bk.ragged_attention(heads, heads, heads, ids, 200, causal=True, **triton_only)
     if every_variant:
+        yield lambda: bk.ragged_attention(*[leaf(ROWS, 2, 8)] * 3, ids, 20, **triton_only)
+        yield lambda: bk.ragged_attention(heads, heads, heads, ids, 20, **triton_only)
+        if is_narrow:
+            yield lambda: bk.topk_scores(x, x, 2, **triton_only)[0]
         yield lambda: bk.linear_cross_entropy(x, x, ids, linear_bias=leaf(ROWS), label_smoothing=0.1, **triton_only)
         yield lambda: bk.nt_xent(x, x, valid=valid, reduction="none", **triton_only)
         yield lambda: bk.info_nce(x, x, negatives=x, ids=ids, negative_ids=ids, valid=valid, **triton_only)

@@ -55,7 +55,6 @@ class Options(NamedTuple):
 
 class PerturbPlan(Plan):
     second_order = True
-    saves_inputs = False
 
     def __init__(self, make_views: Callable[[Inputs], Tensor]) -> None:
         self.make_views = make_views
@@ -72,6 +71,7 @@ class PerturbOp(KernelOp):
     name = "perturb"
     inputs_type = Inputs
     options_type = Options
+    unsaved_inputs = Inputs._fields
 
     def check(self, inputs: Inputs, options: Options) -> Options:
         x, noise = inputs

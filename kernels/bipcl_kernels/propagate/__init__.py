@@ -13,7 +13,7 @@ from ..precision import without_autocast
 from ..trial import KernelOp, passes_trial
 from . import reference
 from .graph import CsrGraph
-from .hops import Hop, plan_hop, plan_picking
+from .hops import Hop, mean_of, plan_hop, plan_picking
 
 __all__ = ["CsrGraph", "GraphPropagation", "propagate"]
 
@@ -24,6 +24,7 @@ def propagate(
     hops: int = 2,
     rows: Tensor | None = None,
     *,
+    mean: bool = False,
     check_rows: bool = True,
     backend: str | None = None,
 ) -> Tensor:
@@ -33,14 +34,15 @@ def propagate(
         graph: A. More than one hop needs it square.
         x: [columns of A, d].
         rows: integers [R], which may repeat. The last hop is computed only there.
+        mean: return the mean of hops 0 to `hops` instead, as LightGCN does. It needs A square.
         check_rows: on a GPU, checking that `rows` are in range waits for the device. Turn it off where they are
             right by construction, as capturing a CUDA graph requires.
-        backend: "torch", "cusparse" or "triton" for every hop. None takes, on a GPU, cuSPARSE for the full hops
-            and Triton for the hop onto `rows`.
+        backend: "torch", "cusparse" or "triton" for every hop. None takes, on a GPU, cuSPARSE for full hops
+            in fp32 or fp64, and Triton for those in half precision and for the hop onto `rows`.
     """
     if not isinstance(graph, CsrGraph):
         raise TypeError(f"graph must be a CsrGraph (see CsrGraph.from_scipy), got {type(graph).__name__}")
-    options = Options(graph.shape[1], hops, check_rows, backend)
+    options = Options(graph.shape[1], hops, mean, check_rows, backend)
     if is_traced(x):
         return OP(
             Inputs(x, rows, *(array.to(x.device) for array in (graph.offsets, graph.columns, graph.values))), options
@@ -62,6 +64,7 @@ class Inputs(NamedTuple):
 class Options(NamedTuple):
     n_columns: int
     hops: int
+    mean: bool
     check_rows: bool
     backend: str | None
 
@@ -88,25 +91,21 @@ class Walk(Plan):
     """The hops of one call. They are linear, so backward is their transposes, which gives gradients of every order."""
 
     second_order = True
-    saves_inputs = False
 
     def __init__(self, hops: list[Hop]) -> None:
         self.hops = hops
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    def forward(self, inputs: Inputs) -> tuple[Tensor]:
         x = inputs.x
         with without_autocast():
             for hop in self.hops:
                 x = hop.forward(x.contiguous())
-        return x, inputs.rows  # The rows are saved so that autograd notices if they change.
+        return (x,)
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
         back = Walk([Hop(hop.backward, hop.forward) for hop in reversed(self.hops)])
-        incoming = Inputs(*grad_outputs, *saved)
-        if torch.is_grad_enabled():
-            return Inputs(OP.run(back, incoming))
-        grad_x, _ = back.forward(incoming)
-        return Inputs(grad_x)
+        incoming = Inputs(*grad_outputs, inputs.rows)
+        return Inputs(OP.run(back, incoming)) if torch.is_grad_enabled() else Inputs(*back.forward(incoming))
 
 
 class Route(Plan):
@@ -125,11 +124,11 @@ class Route(Plan):
         if n_hops == 0:
             return Walk([plan_picking(rows, size)])
         full_hops = [plan_hop(graph, None, self.full_backend)] * (n_hops - 1) if n_hops > 1 else []
-        return Walk([*full_hops, plan_hop(graph, rows, self.last_backend)])
+        last_hop = plan_hop(graph, rows, self.last_backend)
+        return Walk([mean_of(full_hops, last_hop, rows, size)] if self.options.mean else [*full_hops, last_hop])
 
     def forward(self, inputs: Inputs) -> tuple[Tensor]:
-        result, _ = self.over(self._graph(inputs), inputs.rows).forward(inputs)
-        return (result,)
+        return self.over(self._graph(inputs), inputs.rows).forward(inputs)
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
         return self.over(self._graph(inputs), inputs.rows, checks_rows=False).backward(inputs, saved, grad_outputs)
@@ -143,6 +142,7 @@ class PropagateOp(KernelOp):
     name = "propagate"
     inputs_type = Inputs
     options_type = Options
+    unsaved_inputs = ("x",)
 
     def check(self, inputs: Inputs, options: Options) -> Options:
         x, rows, shape = inputs.x, inputs.rows, [inputs.offsets.shape[0] - 1, options.n_columns]
@@ -150,8 +150,10 @@ class PropagateOp(KernelOp):
         hops = check_count("hops", options.hops, 0)
         if x.ndim != 2 or x.shape[0] != options.n_columns or x.shape[1] == 0:
             raise ValueError(f"x must have shape [{options.n_columns}, d] with d ≥ 1, got {list(x.shape)}")
-        if hops > 1 and shape[0] != shape[1]:
-            raise ValueError(f"{hops} hops need a square graph, got shape {shape}")
+        if hops + options.mean > 1 and shape[0] != shape[1]:
+            raise ValueError(
+                f"{'mean=True needs' if options.mean else f'{hops} hops need'} a square graph, got shape {shape}"
+            )
         if rows is not None:
             check_tensor("rows", rows, INDICES, x.device)
             if rows.ndim != 1:
@@ -159,10 +161,11 @@ class PropagateOp(KernelOp):
         return options._replace(hops=hops)
 
     def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
-        full = choose_backend(options.backend, inputs.x, **BACKENDS)
+        is_half = inputs.x.element_size() == 2  # cuSPARSE would have to widen the table.
+        full = choose_backend(options.backend, inputs.x, **(ROW_BACKENDS if is_half else BACKENDS))
         last = full if inputs.rows is None else choose_backend(options.backend, inputs.x, **ROW_BACKENDS)
         if options.backend is None and last == "triton" and not passes_trial(self, inputs, options, request):
-            last = full = "torch" if full == "triton" else full
+            last = full = choose_backend(None, inputs.x, cusparse=_cusparse_obstacle)
         return Route(options, full, last)
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
@@ -176,15 +179,20 @@ class PropagateOp(KernelOp):
         return (inputs.x.shape[1],)
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
-        size = 40
-        graph = CsrGraph.from_torch(torch.rand(size, size, generator=generator).triu() / 6)
+        size = 80  # The longest rows are hubs.
+        graph = CsrGraph.from_torch(torch.rand(size, size, generator=generator).triu() / 9)
         x = torch.randn(size, inputs.x.shape[1], generator=generator)
         rows = torch.randint(size, (30,), generator=generator)
-        return Inputs(x, rows, graph.offsets, graph.columns, graph.values), options._replace(n_columns=size, hops=1)
+        hops = 2 if inputs.x.element_size() == 2 else 1  # Only in half precision does Triton take the full hops.
+        return Inputs(x, rows, graph.offsets, graph.columns, graph.values), options._replace(
+            n_columns=size, hops=hops, mean=False
+        )
 
     def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
         graph = CsrGraph(inputs.offsets, inputs.columns, inputs.values, (options.n_columns,) * 2)
-        return (reference.propagate(graph.to_torch().to_dense().to(inputs.x.dtype), inputs.x, 1, inputs.rows),)
+        return (
+            reference.propagate(graph.to_torch().to_dense().to(inputs.x.dtype), inputs.x, options.hops, inputs.rows),
+        )
 
 
 OP = PropagateOp()
@@ -193,14 +201,17 @@ OP = PropagateOp()
 class GraphPropagation(nn.Module):
     """`propagate` over a fixed graph. The graph follows the layer between devices and is not in its state_dict."""
 
-    def __init__(self, graph: CsrGraph, hops: int = 2, *, backend: str | None = None) -> None:
+    mean = False  # For a layer that was pickled without it.
+
+    def __init__(self, graph: CsrGraph, hops: int = 2, *, mean: bool = False, backend: str | None = None) -> None:
         super().__init__()
         self.graph = graph
         self.hops = check_count("hops", hops, 0)
+        self.mean = mean
         self.backend = backend
 
     def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        return propagate(self.graph, x, self.hops, rows, backend=self.backend)
+        return propagate(self.graph, x, self.hops, rows, mean=self.mean, backend=self.backend)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Buffers would also follow .half(), and lose the edge weights' precision for good.
@@ -210,4 +221,4 @@ class GraphPropagation(nn.Module):
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
-        return f"{self.graph}, hops={self.hops}"
+        return f"{self.graph}, hops={self.hops}, mean={self.mean}"

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import FLOATS, INDICES, check_range, check_shape, check_tensor
+from ..checks import FLOATS, INDICES, check_count, check_optional, check_range, check_shape, check_tensor
+from ..precision import sum_dtype
 
 MAX_INDEX = 2**31 - 1
 
@@ -21,8 +22,11 @@ class CsrGraph:
     """A constant sparse matrix in CSR form, with int32 indices. It may be rectangular and asymmetric.
 
     Row r has `values[offsets[r]:offsets[r + 1]]` in `columns[offsets[r]:offsets[r + 1]]`.
-    Build one with `from_scipy` or `from_torch`, which check the arrays; the constructor trusts them.
+    Build one with `from_scipy`, `from_torch` or `from_edge_index`, which check the arrays; the constructor trusts them.
     """
+
+    segments: Any = None
+    """How the Triton kernel cuts the rows. It is found at the first use, then kept."""
 
     def __init__(self, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
         self.offsets, self.columns, self.values, self.shape = offsets, columns, values, shape
@@ -58,11 +62,51 @@ class CsrGraph:
         """From a dense or sparse two-dimensional tensor, on its device."""
         if not isinstance(matrix, Tensor) or matrix.ndim != 2:
             raise TypeError("matrix must be a two-dimensional torch.Tensor")
+        if matrix.layout == torch.strided and matrix.dtype in INDICES and len(matrix) == 2:
+            raise ValueError(
+                "two rows of integers look like an edge_index: use CsrGraph.from_edge_index, or pass a matrix as floats"
+            )
         if matrix.requires_grad:
             raise ValueError("matrix requires a gradient, but a graph is constant: pass matrix.detach()")
         with _quiet_sparse():
             csr = matrix.to_sparse_csr()
         return cls._copied(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape)
+
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: Tensor, n_nodes: int, weights: Tensor | None = None, *, normalize: str | None = None
+    ) -> "CsrGraph":
+        """From edges as PyTorch Geometric has them, on their device. A hop carries rows from sources to targets.
+
+        Args:
+            edge_index: integers [2, E], the sources and then the targets. Repeated edges are summed.
+            weights: [E]. Without them every edge has weight 1.
+            normalize: "row" divides by the target's degree, which is the sum of the weights that reach it.
+                "symmetric" divides by the root of both ends' degrees, as LightGCN does. No self-loops are added.
+        """
+        check_tensor("edge_index", edge_index, INDICES, None)
+        if edge_index.ndim != 2 or len(edge_index) != 2:
+            raise ValueError(f"edge_index must have shape [2, E], got {list(edge_index.shape)}")
+        n_nodes = check_count("n_nodes", n_nodes, 0)
+        if normalize not in (None, "row", "symmetric"):
+            raise ValueError(f"normalize must be None, 'row' or 'symmetric', got {normalize!r}")
+        check_range("edge_index", edge_index, n_nodes)
+        sources, targets = edge_index[0].long(), edge_index[1].long()
+        check_optional("weights", weights, FLOATS + INDICES, edge_index.device, sources.shape)
+        if weights is not None and weights.requires_grad:
+            raise ValueError("weights require a gradient, but a graph is constant: pass weights.detach()")
+        values = torch.ones_like(sources, dtype=torch.float32) if weights is None else weights.to(sum_dtype(weights))
+
+        if normalize is not None:
+            degrees = values.new_zeros(n_nodes, dtype=torch.float64).index_add_(0, targets, values.double())
+            if normalize == "symmetric" and (degrees < 0).any():
+                raise ValueError("normalize='symmetric' needs degrees of at least 0, but some weights sum to less")
+            factors = degrees.pow(-1 if normalize == "row" else -0.5).where(degrees != 0, 0).to(values.dtype)
+            values = values * factors[targets] * (1 if normalize == "row" else factors[sources])
+        shape = (n_nodes, n_nodes)
+        with _quiet_sparse():
+            matrix = torch.sparse_coo_tensor(torch.stack([targets, sources]), values, shape, check_invariants=False)
+        return cls.from_torch(matrix.coalesce())
 
     @classmethod
     def _copied(cls, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> "CsrGraph":

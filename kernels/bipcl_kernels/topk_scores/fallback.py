@@ -1,61 +1,125 @@
-"""Top-k in PyTorch, a strip of queries at a time.
+"""Top-k in PyTorch, a strip of queries against a block of items at a time.
 
 Selection costs more than the product, so it is done in two stages. A vectorised maximum gives the best score of
-each group of neighbouring items. The best k items lie in the best k groups, so only those are searched.
+each group of items. The best k items lie in the best k groups, so only those are searched.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..op import Gradients, Plan
 from ..precision import sum_dtype
-from . import reference
+from ..products import product
+from .inputs import Adjust, Inputs, check_pairs
 
-SMALL_ELEMENTS = 1 << 17
-SMALL_GPU_ELEMENTS = 1 << 25
-CPU_TILE_ELEMENTS = 1 << 20
-MAX_STRIP_ELEMENTS = 1 << 26
-CPU_STRIP_QUERIES = 128
+STRIP_QUERIES = 128
+BLOCK_SCORES = 1 << 22
+MAX_SCORES = 1 << 26
+"""The most that are held where `adjust` needs all items at once, or on a GPU."""
+MIN_GROUPED_SCORES = 1 << 15
+GPU_MIN_GROUPED_SCORES = 1 << 25
+"""Fewer scores are searched directly."""
 
 
-def topk_scores(
-    queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None, adjust: reference.Adjust | None
-) -> tuple[Tensor, Tensor]:
-    n_queries, n_items = len(queries), len(items)
-    queries, items = queries.to(sum_dtype(items)), items.to(sum_dtype(items))  # Half-precision scores would tie.
-    if n_queries * n_items <= (SMALL_ELEMENTS if queries.is_cpu else SMALL_GPU_ELEMENTS):
-        return reference.topk_scores(queries, items, k, exclude, adjust)
-    height = max(1, min(MAX_STRIP_ELEMENTS // n_items, CPU_STRIP_QUERIES if queries.is_cpu else n_queries, n_queries))
-    if exclude is not None:
-        excluded_queries, order = exclude[0].sort()
-        excluded_items = exclude[1][order]
-        edges = torch.arange(0, n_queries + height, height, device=queries.device)
-        bounds = torch.searchsorted(excluded_queries, edges).tolist()
+class ForwardOnly(Plan):
+    def backward(self, inputs: Any, saved: Sequence[Any], grad_outputs: Sequence[Any]) -> Gradients:
+        return [None] * len(inputs)
 
-    # Scores are [items, queries], and -inf in the rows that fill up the last group.
-    group_size = max(1, math.isqrt(n_items // k))
-    n_slots = -(-n_items // group_size) * group_size
-    buffer, lists = queries.new_empty(n_slots * height), []
-    tile = max(1, CPU_TILE_ELEMENTS // height) if queries.is_cpu else n_items
-    for number, strip in enumerate(queries.split(height)):
-        scores = buffer[: n_slots * len(strip)].view(n_slots, -1)
-        scores[n_items:] = -math.inf
-        for some_items, their_scores in zip(items.split(tile), scores[:n_items].split(tile), strict=True):
-            torch.mm(some_items, strip.T, out=their_scores)
+
+class FallbackPlan(ForwardOnly):
+    def __init__(self, inputs: Inputs, k: int, has_adjust: bool) -> None:
+        n_queries, n_items, is_cpu = len(inputs.queries), max(len(inputs.items), 1), inputs.queries.is_cpu
+        self.k, self.dtype = k, sum_dtype(inputs.queries)  # Half-precision scores would tie and overflow.
+        self.height = max(1, min(n_queries, STRIP_QUERIES) if is_cpu else n_queries)
+        self.block_items = max(BLOCK_SCORES // self.height, 64 * k) if is_cpu and not has_adjust else n_items
+        self.height = max(1, min(self.height, MAX_SCORES // min(self.block_items, n_items)))
+        self.is_one_block = n_queries <= self.height and n_items <= self.block_items
+        self.least_grouped = MIN_GROUPED_SCORES if is_cpu else GPU_MIN_GROUPED_SCORES
+
+    def forward(self, inputs: Inputs, adjust: Adjust | None = None) -> Sequence[Tensor]:
+        check_pairs(inputs)
+        queries, items = inputs.queries.to(self.dtype), inputs.items.to(self.dtype)
+        if self.is_one_block:
+            best, indices = self._rank(queries, items, inputs.exclude, inputs.add, adjust, first_query=0)
+        else:
+            firsts = range(0, max(len(queries), 1), self.height)
+            excludes, adds = (_by_strip(pairs, firsts) for pairs in (inputs.exclude, inputs.add))
+            lists = [
+                self._rank_blocks(queries[first : first + self.height], items, exclude, add, adjust, first)
+                for first, exclude, add in zip(firsts, excludes, adds, strict=True)
+            ]
+            best, indices = (torch.cat(parts) for parts in zip(*lists, strict=True))
+        return best, indices.masked_fill_(best.isneginf(), -1)
+
+    def _rank_blocks(
+        self, queries: Tensor, items: Tensor, exclude: Any, add: Any, adjust: Adjust | None, first_query: int
+    ) -> tuple[Tensor, Tensor]:
+        if len(items) <= self.block_items:
+            return self._rank(queries, items, exclude, add, adjust, first_query)
+        bests, candidates = [], []
+        for first in range(0, len(items), self.block_items):
+            block = items[first : first + self.block_items]
+            pairs = (_in_block(x, first, len(block)) for x in (exclude, add))
+            best, indices = self._rank(queries, block, next(pairs), next(pairs), None, first_query)
+            bests.append(best)
+            candidates.append(indices.add_(first))
+        best, places = torch.cat(bests, 1).topk(self.k)
+        return best, torch.cat(candidates, 1).gather(1, places)
+
+    def _rank(
+        self, queries: Tensor, items: Tensor, exclude: Any, add: Any, adjust: Adjust | None, first_query: int
+    ) -> tuple[Tensor, Tensor]:
+        n_queries = queries.shape[0]
+        scores = product(items, queries.T)  # [items, queries]
+        if add is not None:
+            which, added_items, values = add
+            places = (which if added_items.ndim == 1 else which[:, None]).long().add(added_items, alpha=n_queries)
+            scores.view(-1).scatter_add_(0, places.flatten(), values.to(self.dtype).flatten())
         if adjust is not None:
-            adjust(scores[:n_items], slice(number * height, number * height + len(strip)))
+            adjust(scores, slice(first_query, first_query + n_queries))
         if exclude is not None:
-            pairs = slice(bounds[number], bounds[number + 1])
-            scores[excluded_items[pairs], excluded_queries[pairs] - number * height] = -math.inf
-        lists.append(_select(scores, k, group_size))
-    best, indices = (torch.cat(parts) for parts in zip(*lists, strict=True))
-    return best, indices.masked_fill_(best == -math.inf, -1)
+            excluded_queries, excluded_items = exclude
+            scores[excluded_items, excluded_queries] = -math.inf
+        k = min(self.k, items.shape[0])
+        if scores.numel() < self.least_grouped or items.shape[0] < 9 * k:
+            return scores.T.topk(k)
+        return _select(scores, k)
 
 
-def _select(scores: Tensor, k: int, group_size: int) -> tuple[Tensor, Tensor]:
-    """`scores.T.topk(k)`."""
-    groups = scores.unflatten(0, (-1, group_size)).amax(1).T.contiguous().topk(k, sorted=False).indices
-    candidates = (groups[:, :, None] * group_size + torch.arange(group_size, device=scores.device)).flatten(1)
+def _select(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.T.topk(k)`. Group g is the items g, g + n_groups, and so on. The few left over are always searched."""
+    n_items, n_queries = scores.shape
+    group_size = math.isqrt(n_items // k)
+    n_groups = n_items // group_size
+    n_grouped = n_groups * group_size
+    maxima = scores[:n_grouped].view(group_size, n_groups, n_queries).amax(0)
+    groups = maxima.T.contiguous().topk(k, sorted=False).indices
+    candidates = (groups[:, None] + torch.arange(0, n_grouped, n_groups, device=scores.device)[:, None]).flatten(1)
+    if n_grouped < n_items:
+        left_over = torch.arange(n_grouped, n_items, device=scores.device).expand(n_queries, -1)
+        candidates = torch.cat([candidates, left_over], 1)
     best, places = scores.T.gather(1, candidates).topk(k)
     return best, candidates.gather(1, places)
+
+
+def _by_strip(pairs: Sequence[Tensor] | None, firsts: range) -> Sequence[Any]:
+    """For each strip its pairs, whose queries count from the strip's first."""
+    if pairs is None:
+        return [None] * len(firsts)
+    queries, order = pairs[0].sort(stable=True)
+    sizes = torch.bincount(queries // firsts.step, minlength=len(firsts)).tolist()
+    strips = zip(firsts, queries.split(sizes), order.split(sizes), strict=True)
+    return [(which - first, *(x.index_select(0, taken) for x in pairs[1:])) for first, which, taken in strips]
+
+
+def _in_block(pairs: Sequence[Tensor] | None, first: int, size: int) -> Any:
+    """The pairs with an item in the block, from whose first they then count."""
+    if pairs is None:
+        return None
+    queries, items, *values = pairs
+    taken = ((items >= first) & (items < first + size)).nonzero(as_tuple=True)
+    return queries[taken[0]], items[taken] - first, *(x[taken] for x in values)

@@ -1,17 +1,25 @@
 """The formula."""
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
-Adjust = Callable[[Tensor, slice], None]
+from .inputs import Adjust
 
 
 def topk_scores(
-    queries: Tensor, items: Tensor, k: int, exclude: tuple[Tensor, Tensor] | None = None, adjust: Adjust | None = None
+    queries: Tensor,
+    items: Tensor,
+    k: int,
+    exclude: tuple[Tensor, Tensor] | None = None,
+    adjust: Adjust | None = None,
+    add: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     scores = queries @ items.T
+    if add is not None:
+        which, added_items, values = add
+        which = which if added_items.ndim == 1 else which[:, None]
+        scores.index_put_((which, added_items), values.to(scores.dtype), accumulate=True)
     if adjust is not None:
         by_item = scores.T.contiguous()
         adjust(by_item, slice(0, queries.shape[0]))
