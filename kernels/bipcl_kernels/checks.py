@@ -77,7 +77,9 @@ def check_temperature(temperature: Any) -> float:
 def check_range(name: str, indices: Tensor, size: int) -> None:
     """Every index is in [0, size). On a GPU this waits for the device."""
     if indices.numel():
-        bounds = torch.aminmax(indices)
-        low, high = map(int, bounds) if indices.is_cpu else torch.stack(bounds).tolist()
+        if indices.numel() > 64:
+            indices = torch.stack(torch.aminmax(indices))
+        values = (indices if indices.ndim == 1 else indices.flatten()).tolist()
+        low, high = min(values), max(values)
         if low < 0 or high >= size:
             raise IndexError(f"{name} must lie in [0, {size}), got {low if low < 0 else high}")

@@ -9,6 +9,8 @@ from torch import Tensor
 
 ONEDNN_MIN_WORK = 1 << 22
 """Below this many multiply-adds, oneDNN's 15 µs of set-up outweigh its gain."""
+THIN_ROWS = 16
+"""A product with fewer rows is bound by reading its right operand, and takes about as long as one with this many."""
 WORK_PER_COPY = 256
 """oneDNN needs a row-major left operand. Transposing an element for it pays if it serves this many multiply-adds."""
 
@@ -47,7 +49,8 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
-        left.numel() * right.shape[1] >= ONEDNN_MIN_WORK
+        right.numel() * max(left.shape[0], THIN_ROWS) >= ONEDNN_MIN_WORK
+        and left.numel() > 0
         and left.dtype == torch.float32
         and left.is_cpu
         and (right.is_contiguous() or right.T.is_contiguous())

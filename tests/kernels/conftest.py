@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bipcl_kernels.add_layer_norm import fallback as norm_fallback
 from bipcl_kernels.cross_entropy import fallback as loss_fallback
 from bipcl_kernels.cross_entropy.fallback import shortcuts, strips, two_way
 from bipcl_kernels.intent_fusion import fallback as fusion_fallback
@@ -14,6 +15,7 @@ def as_if_medium(monkeypatch):
 def as_if_large(monkeypatch):
     """Small inputs take the fallbacks' ways for large ones."""
     as_if_medium(monkeypatch)
+    monkeypatch.setattr(norm_fallback, "SHORTCUT_ELEMENTS", -1)
     for name in ("WHOLE_ELEMENTS", "GPU_WHOLE_ELEMENTS", "WHOLE_PER_INPUT_ELEMENT", "HALF_PRODUCT_WORK"):
         monkeypatch.setattr(loss_fallback, name, 0)
     for name in ("ONE_TILE_VIEWS", "KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT"):

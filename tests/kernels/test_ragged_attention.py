@@ -1,3 +1,4 @@
+import importlib
 import itertools
 from functools import partial
 
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bipcl_kernels as bk
-from bipcl_kernels.ragged_attention import buckets, fallback, reference
+from bipcl_kernels.ragged_attention import fallback, reference
 from tests.support.ops import DTYPES, Target, assert_matches, relative_error, results
 
 
@@ -110,17 +111,22 @@ def test_the_formula(causal):
     assert max(map(relative_error, results(formula, inputs, torch.float64), expected)) < 1e-12
 
 
-@given(st.lists(st.integers(0, 90), max_size=12), st.integers(1, 4), st.integers(1, 20), st.booleans(), st.booleans())
-def test_fallback_on_any_lengths(lengths, heads, e, causal, small_buckets):
+@given(st.lists(st.integers(0, 90), max_size=12), st.integers(1, 4), st.integers(1, 20), st.booleans())
+def test_fallback_on_any_lengths(lengths, heads, e, causal):
     torch.manual_seed(e)
-    fallback.divide.cache_clear()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "BUCKET_SCORES", 9000 if small_buckets else 1 << 19)
-        check(Target("cpu", "torch"), [*lengths, 2], heads, e, causal, filler=e % 3)
+    check(Target("cpu", "torch"), [*lengths, 2], heads, e, causal, filler=e % 3)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_gpus_fallback_pads_without_reading_the_offsets(monkeypatch, causal):
-    monkeypatch.setattr(fallback, "divide", None)
-    monkeypatch.setattr(fallback, "_may_read", lambda offsets: False)
-    check(Target("cpu", "torch"), [5, 0, 30, 2], 2, 8, causal, filler=3)
+def test_unequal_lengths_that_add_up_like_equal_ones(target):
+    check(target, [25, 15], 2, 8, causal=False)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_gpus_fallback(monkeypatch, compiled):
+    op = importlib.import_module("bipcl_kernels.ragged_attention")
+    monkeypatch.setattr(op, "fallback_plan", lambda inputs, options, request: fallback.PaddedPlan(options))
+    if compiled:
+        monkeypatch.setattr(
+            bk, "ragged_attention", torch.compile(bk.ragged_attention, fullgraph=True, backend="aot_eager")
+        )
+    check(Target("cpu", "torch"), [5, 0, 30, 2], 2, 8, causal=False, filler=3)

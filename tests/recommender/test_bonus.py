@@ -50,6 +50,7 @@ def test_strips_and_allowed_items_leave_the_scores_alone(trained, monkeypatch):
     users, allowed = trained.fitted.events.user_ids, [f"i{item}" for item in range(0, 100, 3)]
     everything = trained.recommend(users, k=100).set_index(["user_id", "item_id"]).score
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 7)
+    monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
     forget_plans()
     for options in ({}, {"allow": allowed}):
         some = trained.recommend(users, k=5, **options).set_index(["user_id", "item_id"]).score

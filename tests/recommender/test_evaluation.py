@@ -53,4 +53,5 @@ def test_metrics_do_not_depend_on_chunk_sizes(trained, folder, monkeypatch):
     monkeypatch.setattr(rankers, "ENCODED_PLACES", 20)
     monkeypatch.setattr(rankers, "RANKED_PLACES", 50)
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 3)
+    monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
     assert trained.evaluate(folder)["test"] == trained.metrics["test"]

@@ -10,6 +10,9 @@ from ..op import Gradients, Plan
 from ..precision import sum_dtype
 from .inputs import DRAW_LEVELS, Inputs, Options
 
+SHORTCUT_ELEMENTS = 1 << 16
+"""Up to this size the time goes to dispatch, where torch's own backward pass is the faster."""
+
 
 class FallbackPlan(Plan):
     def __init__(self, inputs: Inputs, options: Options) -> None:
@@ -18,6 +21,12 @@ class FallbackPlan(Plan):
         self.shape = inputs.weight.shape
         # Only the CPU takes weights that are wider than the rows. They also make its statistics fp32.
         self.weight_dtype = sum_dtype(inputs.x) if inputs.x.is_cpu else inputs.x.dtype
+        if inputs.x.numel() <= SHORTCUT_ELEMENTS:
+            self.shortcut = self._by_autograd
+
+    def _by_autograd(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        normed, total, _, _ = self.forward(inputs)
+        return normed, total
 
     def forward(self, inputs: Inputs) -> Sequence[Tensor]:
         x, residual = inputs.x, inputs.residual

@@ -8,7 +8,7 @@ from ..checks import INDICES, check_count, check_floats, check_shape, check_tens
 from ..op import Plan, Request
 from ..trial import KernelOp
 from . import reference
-from .fallback import FallbackPlan
+from .fallback import fallback_plan
 from .inputs import Inputs, Options
 
 SHORT = 32
@@ -66,7 +66,7 @@ class RaggedAttention(KernelOp):
 
     def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         plan = trusted_kernel_plan(self, _triton_obstacle, inputs, options, request)
-        return plan or FallbackPlan(inputs, options, request)
+        return plan or fallback_plan(inputs, options, request)
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
         """The result, and each head's log-sum-exps."""

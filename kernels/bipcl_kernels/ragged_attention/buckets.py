@@ -1,83 +1,80 @@
-"""Attention by dense products, for buckets of sequences that are padded to one length. Rows are [heads · tokens, e].
+"""Attention for longer sequences on the CPU: torch's own tiled kernel, on buckets of nearly equal lengths."""
 
-A bucket's scores fit the cache, and backward computes them again.
-"""
-
+import bisect
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-BUCKET_SCORES = 1 << 19
-GPU_BUCKET_SCORES = 1 << 25
+SHORTEST_SHARE = 0.8
+"""A bucket's sequences are at least this share of its longest."""
+
+_attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_attend_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 class Bucket(NamedTuple):
-    rows: Tensor
-    """[sequences · heads, length]: each place's row. Padding has the spare row after the last, which holds zeros."""
-    key_bias: Tensor | None
-    """[sequences · heads, 1, length]: very negative for padding, if there is any."""
+    tokens: Tensor
+    """[sequences, length]: each place's token. Padding repeats its sequence's last."""
+    is_real: Tensor
 
 
 class Buckets:
-    def __init__(
-        self,
-        starts: Tensor,
-        lengths: Tensor,
-        bounds: list[int],
-        n_tokens: int,
-        heads: int,
-        causal: bool,
-        bounds_are_exact: bool,
-    ) -> None:
-        """`bounds` does not rise, and has for each sequence a length that it does not exceed."""
-        self.causal, self.spare_row = causal, heads * n_tokens
-        self.buckets = []
-        budget = (BUCKET_SCORES if starts.is_cpu else GPU_BUCKET_SCORES) // heads
-        head_starts = torch.arange(heads, device=starts.device)[:, None] * n_tokens
-        first = 0
-        while first < len(bounds):
-            length = bounds[first]
-            taken = slice(first, first := first + max(1, budget // length**2))
-            places = torch.arange(length, device=starts.device)
-            is_real = (places < lengths[taken, None, None]).expand(-1, heads, -1).flatten(0, 1)
-            rows = (starts[taken, None, None] + head_starts + places).flatten(0, 1).where(is_real, self.spare_row)
-            # Under a causal mask no real query sees the padding.
-            needs_bias = not causal and not (bounds_are_exact and bounds[taken][-1] == length)
-            self.buckets.append(Bucket(rows, torch.where(is_real, 0.0, -1e30)[:, None] if needs_bias else None))
+    def __init__(self, starts: Tensor, lengths: Tensor, n_tokens: int, causal: bool) -> None:
+        self.causal = causal
+        self.buckets = _fill_buckets(starts, lengths)
+        tokens = torch.cat([bucket.tokens.flatten() for bucket in self.buckets])
+        is_real = torch.cat([bucket.is_real.flatten() for bucket in self.buckets])
+        # Each token's place when the buckets lie end to end. Those of no bucket have a place of zeros after the last.
+        real_places = is_real.nonzero()[:, 0]
+        self.places = tokens.new_full((n_tokens,), len(tokens))
+        self.places[tokens[real_places]] = real_places
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        """Writes the buckets' rows of `out`. All four have the spare row."""
-        for bucket in self.buckets:
-            queries, keys, values = (_gather(x, bucket) for x in (q, k, v))
-            _scatter(out, bucket, torch.bmm(self._weights(bucket, queries, keys), values))
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The result, and for each bucket its padded q, k, v and result, and its log-sum-exps."""
+        outs, kept = [], []
+        for bucket, *qkv in zip(self.buckets, *map(self._pad, (q, k, v)), strict=True):
+            out, lse = _attend(*qkv, is_causal=self.causal, attn_mask=self._mask(bucket, q))
+            outs.append(out)
+            kept += [*qkv, out, lse]
+        return self._unpad(outs), kept
 
-    def backward(self, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor, gradients: list[Tensor]) -> None:
-        grad_q, grad_k, grad_v = gradients
-        scale = q.shape[1] ** -0.5
-        for bucket in self.buckets:
-            queries, keys, values, incoming = (_gather(x, bucket) for x in (q, k, v, grad_out))
-            weights = self._weights(bucket, queries, keys)
-            _scatter(grad_v, bucket, torch.bmm(weights.mT, incoming))
-            grad_scores = torch.bmm(incoming.mul_(scale), values.mT)
-            torch._softmax_backward_data(grad_scores, weights, 2, weights.dtype, grad_input=grad_scores)
-            _scatter(grad_q, bucket, torch.bmm(grad_scores, keys))
-            _scatter(grad_k, bucket, torch.bmm(grad_scores.mT, queries))
+    def backward(self, kept: Sequence[Tensor], grad_out: Tensor) -> list[Tensor]:
+        found = []
+        for index, (bucket, incoming) in enumerate(zip(self.buckets, self._pad(grad_out), strict=True)):
+            incoming *= bucket.is_real[:, None, :, None].to(incoming.dtype)
+            own = kept[5 * index : 5 * index + 5]
+            found.append(_attend_backward(incoming, *own, 0.0, self.causal, attn_mask=self._mask(bucket, incoming)))
+        return [self._unpad(parts) for parts in zip(*found, strict=True)]
 
-    def _weights(self, bucket: Bucket, queries: Tensor, keys: Tensor) -> Tensor:
-        _, length, dim = queries.shape
-        scores = torch.bmm(queries * dim**-0.5, keys.mT)
-        if self.causal:
-            scores += scores.new_full((length, length), -math.inf).triu_(1)
-        elif bucket.key_bias is not None:
-            scores += bucket.key_bias
-        return torch.softmax(scores, 2, out=scores)
+    def _mask(self, bucket: Bucket, like: Tensor) -> Tensor | None:
+        if self.causal or bucket.is_real.all():  # No real query sees the padding.
+            return None
+        return torch.where(bucket.is_real, 0.0, -math.inf).to(like.dtype)[:, None, None]
+
+    def _pad(self, x: Tensor) -> list[Any]:
+        """From [tokens, heads, e] to [sequences, heads, length, e] for each bucket."""
+        rows = x.flatten(1)
+        return [
+            rows.index_select(0, tokens.flatten()).view(*tokens.shape, *x.shape[1:]).transpose(1, 2)
+            for tokens, _ in self.buckets
+        ]
+
+    def _unpad(self, parts: Sequence[Tensor]) -> Tensor:
+        rows = [part.transpose(1, 2).flatten(0, 1) for part in parts]
+        return torch.cat([*rows, torch.zeros_like(rows[0][:1])]).index_select(0, self.places)
 
 
-def _gather(x: Tensor, bucket: Bucket) -> Tensor:
-    return x.index_select(0, bucket.rows.view(-1)).view(*bucket.rows.shape, -1)
-
-
-def _scatter(x: Tensor, bucket: Bucket, padded: Tensor) -> None:
-    x.index_copy_(0, bucket.rows.view(-1), padded.flatten(0, 1))
+def _fill_buckets(starts: Tensor, lengths: Tensor) -> list[Bucket]:
+    lengths, order = lengths.sort()
+    starts, rising = starts[order], lengths.tolist()
+    buckets, stop = [], len(rising)
+    while stop:
+        longest = rising[stop - 1]
+        first = bisect.bisect_left(rising, SHORTEST_SHARE * longest)
+        places, own_lengths = torch.arange(longest, device="cpu"), lengths[first:stop, None]
+        buckets.append(Bucket(starts[first:stop, None] + places.minimum(own_lengths - 1), places < own_lengths))
+        stop = first
+    return buckets

@@ -1,20 +1,30 @@
-"""Ragged attention in PyTorch: short sequences as sparse pairs, and the others in dense buckets."""
+"""Ragged attention in PyTorch.
+
+The CPU takes short sequences as sparse pairs, and the others in dense buckets. A GPU runs the formula, which pads every
+sequence to `max_length` and so does not have to wait for the offsets.
+"""
 
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..op import Gradients, Plan, Request
-from ..precision import sum_dtype
+from ..precision import product_dtype, sum_dtype
+from . import reference
 from .buckets import Buckets
 from .inputs import Inputs, Options, check_offsets
 from .pairs import Pairs
 
-MAX_PAIRS_LENGTH = 24
+MAX_PAIRS_LENGTH = 32
 """Longer sequences are faster as dense products."""
+MIN_FULL_LENGTH = 9
+"""From this length, so are sequences that need no padding."""
+MIN_PAIRS_SHARE = 0.7
+"""Fewer short sequences than this go into buckets too, since each method pays for passes over all tokens."""
 
 
 class Division(NamedTuple):
@@ -27,73 +37,105 @@ def divide(bounds: tuple[int, ...], n_tokens: int, heads: int, max_length: int, 
     """Divides the sequences between the two methods. Backward and a model's other layers find the result cached."""
     offsets = torch.tensor(bounds, device="cpu")
     lengths = check_offsets(offsets, n_tokens, max_length)
-    is_short = lengths <= MAX_PAIRS_LENGTH
-    pairs = Pairs(offsets, is_short, n_tokens, heads, causal) if (lengths * is_short).any() else None
-    if is_short.all():
-        return Division(pairs, None)
-    long_lengths, order = lengths.topk(len(lengths) - int(is_short.sum()))
-    return Division(
-        pairs,
-        Buckets(offsets[order], long_lengths, long_lengths.tolist(), n_tokens, heads, causal, bounds_are_exact=True),
-    )
+    is_long = lengths > MAX_PAIRS_LENGTH
+    if is_long.sum() > (1 - MIN_PAIRS_SHARE) * lengths.count_nonzero():
+        is_long = lengths > 0
+    pairs = Pairs(offsets, ~is_long, n_tokens, heads, causal) if (lengths * ~is_long).any() else None
+    buckets = Buckets(offsets[:-1][is_long], lengths[is_long], n_tokens, causal) if is_long.any() else None
+    return Division(pairs, buckets)
 
 
-def _may_read(offsets: Tensor) -> bool:
-    return offsets.is_cpu
+def fallback_plan(inputs: Inputs, options: Options, request: Request) -> Plan:
+    return DividedPlan(inputs, options, request) if inputs.q.is_cpu else PaddedPlan(options)
 
 
-class FallbackPlan(Plan):
+class DividedPlan(Plan):
     def __init__(self, inputs: Inputs, options: Options, request: Request) -> None:
         self.n_tokens, self.heads, self.dim = inputs.q.shape
         self.options, self.traced = options, request.traced
-        self.dtype = sum_dtype(inputs.q)
+        self.pairs_dtype, self.buckets_dtype = sum_dtype(inputs.q), product_dtype(inputs.q)
+        n_sequences = len(inputs.offsets) - 1
+        length = self.n_tokens // max(n_sequences, 1)
+        if MIN_FULL_LENGTH <= length <= options.max_length and length * n_sequences == self.n_tokens:
+            self.full_bounds = list(range(0, self.n_tokens + 1, length))
+            self.shortcut = self._full_rows
+
+    def _full_rows(self, inputs: Inputs) -> Tensor | None:
+        """Sequences of one length are a dense batch as they lie."""
+        if inputs.offsets.tolist() != self.full_bounds:
+            return None
+        shape = (len(self.full_bounds) - 1, -1, self.heads, self.dim)
+        q, k, v = (x.to(self.buckets_dtype).reshape(shape).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.options.causal)
+        return mixed.transpose(1, 2).flatten(0, 1).to(inputs.q.dtype)
 
     def forward(self, inputs: Inputs) -> Sequence[Tensor | None]:
+        out, *kept = self._attend(inputs)
+        return (out, _no_lse(out)) if self.traced else (out, *kept)
+
+    def _attend(self, inputs: Inputs) -> list[Any]:
+        """The result, the pairs' q, k, v and weights, and what the buckets keep."""
         pairs, buckets = self._divide(inputs.offsets)
-        q, k, v = (self._to_rows(x) for x in (inputs.q, inputs.k, inputs.v))
-        out, weights = (torch.zeros_like(q), None) if pairs is None else pairs.forward(q, k, v)
+        qkv, outs = (inputs.q, inputs.k, inputs.v), []
+        kept: list[Tensor | None] = [None] * 4
+        if pairs is not None:
+            q, k, v = map(self._by_head, qkv)
+            kept = [q, k, v, weights := pairs.weights(q, k)]
+            outs.append(self._by_token(pairs.mix(weights, v), inputs.q))
         if buckets is not None:
-            buckets.forward(q, k, v, out)
-        out = self._from_rows(out, inputs.q)
-        if self.traced:  # The kernel's log-sum-exps have a place among the results.
-            return out, out.new_zeros((self.heads, self.n_tokens), dtype=torch.float32)
-        return out, q, k, v, weights
+            out, for_buckets = buckets.forward(*(x.to(self.buckets_dtype) for x in qkv))
+            outs.append(out)
+            kept += for_buckets
+        return [_total(outs, inputs.q), *kept]
 
     def backward(self, inputs: Inputs, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -> Gradients:
         pairs, buckets = self._divide(inputs.offsets)
-        if self.traced:
-            q, k, v = (self._to_rows(x) for x in (inputs.q, inputs.k, inputs.v))
-            weights: Any = None if pairs is None else pairs.weights(q, k)
-        else:
-            _, q, k, v, weights = saved
-        grad_out = self._to_rows(*grad_outputs)
-        if pairs is None:
-            gradients = [torch.zeros_like(q) for _ in range(3)]
-        else:
-            gradients = pairs.backward(q, k, v, weights, grad_out)
+        _, q, k, v, weights, *for_buckets = self._attend(inputs) if self.traced else saved
+        (grad_out,), found = grad_outputs, []
+        if pairs is not None:
+            found.append(
+                [self._by_token(x, grad_out) for x in pairs.backward(q, k, v, weights, self._by_head(grad_out))]
+            )
         if buckets is not None:
-            buckets.backward(q, k, v, grad_out, gradients)
-        return *(self._from_rows(gradient, inputs.q) for gradient in gradients), None
+            found.append(buckets.backward(for_buckets, grad_out.to(self.buckets_dtype)))
+        return *(_total([gradients[which] for gradients in found], grad_out) for which in range(3)), None
 
     def _divide(self, offsets: Tensor) -> Division:
-        max_length, causal = self.options.max_length, self.options.causal
-        if _may_read(offsets):
-            return divide(tuple(offsets.tolist()), self.n_tokens, self.heads, max_length, causal)
-        # A GPU's offsets are not read, so every sequence is padded to `max_length`.
-        lengths = offsets.diff()
-        torch._assert_async((lengths <= max_length).all(), "a sequence is longer than max_length")
-        bounds = [max_length] * len(lengths) if max_length else []
-        return Division(
-            None, Buckets(offsets[:-1], lengths, bounds, self.n_tokens, self.heads, causal, bounds_are_exact=False)
-        )
+        return divide(tuple(offsets.tolist()), self.n_tokens, self.heads, self.options.max_length, self.options.causal)
 
-    def _to_rows(self, x: Tensor) -> Tensor:
-        """[heads · tokens + 1, e]. The spare row holds zeros, for padding."""
-        rows = x.new_empty((self.heads * self.n_tokens + 1, self.dim), dtype=self.dtype)
-        rows[:-1].view(self.heads, self.n_tokens, self.dim).copy_(x.transpose(0, 1))
-        rows[-1].zero_()
-        return rows
+    def _by_head(self, x: Tensor) -> Tensor:
+        """From [tokens, heads, e] to [heads · tokens, e]."""
+        rows = x.new_empty((self.heads, self.n_tokens, self.dim), dtype=self.pairs_dtype)
+        return rows.copy_(x.transpose(0, 1)).view(-1, self.dim)
 
-    def _from_rows(self, rows: Tensor, like: Tensor) -> Tensor:
-        by_head = rows[:-1].view(self.heads, self.n_tokens, self.dim)
-        return like.new_empty(like.shape).copy_(by_head.transpose(0, 1))
+    def _by_token(self, rows: Tensor, like: Tensor) -> Tensor:
+        return like.new_empty(like.shape).copy_(rows.view(self.heads, self.n_tokens, self.dim).transpose(0, 1))
+
+
+class PaddedPlan(Plan):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.shortcut = lambda inputs: self._formula(*inputs)
+
+    def _formula(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+        max_length = self.options.max_length
+        torch._assert_async((offsets.diff() <= max_length).all(), "a sequence is longer than max_length")
+        return reference.ragged_attention(q, k, v, offsets, max(max_length, 1), causal=self.options.causal)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        return self._formula(*inputs), _no_lse(inputs.q)
+
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
+        formula = functools.partial(self._formula, offsets=inputs.offsets)
+        _, pull_back = torch.func.vjp(formula, inputs.q, inputs.k, inputs.v)  # type: ignore[misc]
+        return *pull_back(*grad_outputs), None
+
+
+def _total(parts: list[Tensor], like: Tensor) -> Tensor:
+    """Each method's part is 0 for the other's tokens."""
+    return functools.reduce(Tensor.add_, parts).to(like.dtype) if parts else like.new_zeros(like.shape)
+
+
+def _no_lse(q: Tensor) -> Tensor:
+    """The kernel's log-sum-exps have a place among the results that the compiler is promised."""
+    return q.new_zeros((q.shape[1], q.shape[0]), dtype=torch.float32)

@@ -1,7 +1,7 @@
 """Attention for short sequences on the CPU, where dense attention would run thousands of tiny padded products.
 
 The (query, key) pairs are the entries of one block-diagonal sparse matrix: a sampled product gives the scores, and
-`embedding_bag` mixes the values. Rows are [heads · tokens + 1, e]; the last is spare.
+`embedding_bag` mixes the values. Rows are [heads · tokens, e].
 """
 
 import math
@@ -34,7 +34,7 @@ class Pairs:
         # Every head repeats that pattern.
         head = torch.arange(heads, dtype=torch.int32, device="cpu")[:, None]
         firsts = F.pad(firsts, (0, n_tokens - len(firsts)), value=n_pairs)
-        self.offsets = F.pad((firsts + head * n_pairs).flatten(), (0, 2), value=heads * n_pairs)
+        self.offsets = F.pad((firsts + head * n_pairs).flatten(), (0, 1), value=heads * n_pairs)
         self.queries = (queries + head * n_tokens).flatten()
         self.keys = (keys + head * n_tokens).flatten()
         self.mirrors = (mirrors + head * n_pairs).flatten()
@@ -49,18 +49,13 @@ class Pairs:
             weights -= self._per_query(weights, "max")
         return weights.div_(self._per_query(weights.exp2_(), "sum"))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The result, and the weights."""
-        weights = self.weights(q, k)
-        return self._mix(weights, v), weights
-
     def backward(self, q: Tensor, k: Tensor, v: Tensor, weights: Tensor, grad_out: Tensor) -> list[Tensor]:
         grad_scores = self._dots(grad_out, v, q.shape[1] ** -0.5).mul_(weights)
         grad_scores.addcmul_(weights, self._per_query(grad_scores, "sum"), value=-1)
         return [
-            self._mix(grad_scores, k),
-            self._mix(grad_scores.index_select(0, self.mirrors), q),
-            self._mix(weights.index_select(0, self.mirrors), grad_out),
+            self.mix(grad_scores, k),
+            self.mix(grad_scores.index_select(0, self.mirrors), q),
+            self.mix(weights.index_select(0, self.mirrors), grad_out),
         ]
 
     def _matrix(self, values: Tensor) -> CsrGraph:
@@ -73,7 +68,7 @@ class Pairs:
         pattern = self._matrix(values).to_torch()
         return torch.sparse.sampled_addmm(pattern, left, right.T, alpha=scale, out=pattern).values()
 
-    def _mix(self, weights: Tensor, rows: Tensor) -> Tensor:
+    def mix(self, weights: Tensor, rows: Tensor) -> Tensor:
         return hop(self._matrix(weights), rows)
 
     def _per_query(self, values: Tensor, reduction: str) -> Tensor:

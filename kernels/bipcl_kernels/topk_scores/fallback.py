@@ -1,6 +1,6 @@
 """Top-k in PyTorch, a strip of queries against a block of items at a time.
 
-Selection costs more than the product, so it is done in two stages. A vectorised maximum gives the best score of
+Selection costs more than the product, so it is done in stages. A vectorised maximum gives the best score of
 each group of items. The best k items lie in the best k groups, so only those are searched.
 """
 
@@ -16,11 +16,16 @@ from ..precision import sum_dtype
 from ..products import product
 from .inputs import Adjust, Inputs, check_pairs
 
-STRIP_QUERIES = 128
-BLOCK_SCORES = 1 << 22
+STRIP_QUERIES = 256
+"""The least, so that the small searches of a strip are spread over threads."""
+BLOCK_SCORES = 7 << 20
+"""The allocator reuses blocks of up to 32 MiB, and maps larger ones afresh."""
 MAX_SCORES = 1 << 26
 """The most that are held where `adjust` needs all items at once, or on a GPU."""
-MIN_GROUPED_SCORES = 1 << 15
+MIN_GROUP_SIZE, GROUP_SIZE = 3, 8
+MANY_QUERIES = 256
+"""From this many, the best groups are found by groups of groups. With fewer, the extra calls cost more."""
+MIN_GROUPED_SCORES = 1 << 17
 GPU_MIN_GROUPED_SCORES = 1 << 25
 """Fewer scores are searched directly."""
 
@@ -34,7 +39,7 @@ class FallbackPlan(ForwardOnly):
     def __init__(self, inputs: Inputs, k: int, has_adjust: bool) -> None:
         n_queries, n_items, is_cpu = len(inputs.queries), max(len(inputs.items), 1), inputs.queries.is_cpu
         self.k, self.dtype = k, sum_dtype(inputs.queries)  # Half-precision scores would tie and overflow.
-        self.height = max(1, min(n_queries, STRIP_QUERIES) if is_cpu else n_queries)
+        self.height = max(1, min(n_queries, max(STRIP_QUERIES, BLOCK_SCORES // n_items)) if is_cpu else n_queries)
         self.block_items = max(BLOCK_SCORES // self.height, 64 * k) if is_cpu and not has_adjust else n_items
         self.height = max(1, min(self.height, MAX_SCORES // min(self.block_items, n_items)))
         self.is_one_block = n_queries <= self.height and n_items <= self.block_items
@@ -74,35 +79,43 @@ class FallbackPlan(ForwardOnly):
         self, queries: Tensor, items: Tensor, exclude: Any, add: Any, adjust: Adjust | None, first_query: int
     ) -> tuple[Tensor, Tensor]:
         n_queries = queries.shape[0]
-        scores = product(items, queries.T)  # [items, queries]
+        if adjust is None:
+            scores = product(queries, items.T)
+            query_stride, item_stride = scores.stride()
+        else:
+            scores = product(items, queries.T).T
+            query_stride, item_stride = 1, n_queries
         if add is not None:
             which, added_items, values = add
-            places = (which if added_items.ndim == 1 else which[:, None]).long().add(added_items, alpha=n_queries)
-            scores.view(-1).scatter_add_(0, places.flatten(), values.to(self.dtype).flatten())
+            starts = (which if added_items.ndim == 1 else which[:, None]).long() * query_stride
+            places = starts.add(added_items, alpha=item_stride).flatten()
+            scores.as_strided((scores.numel(),), (1,)).scatter_add_(0, places, values.to(self.dtype).flatten())
         if adjust is not None:
-            adjust(scores, slice(first_query, first_query + n_queries))
+            adjust(scores.T, slice(first_query, first_query + n_queries))
         if exclude is not None:
-            excluded_queries, excluded_items = exclude
-            scores[excluded_items, excluded_queries] = -math.inf
+            scores[exclude] = -math.inf
         k = min(self.k, items.shape[0])
-        if scores.numel() < self.least_grouped or items.shape[0] < 9 * k:
-            return scores.T.topk(k)
-        return _select(scores, k)
+        return scores.topk(k) if scores.numel() < self.least_grouped else _select(scores, k)
 
 
-def _select(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.T.topk(k)`. Group g is the items g, g + n_groups, and so on. The few left over are always searched."""
-    n_items, n_queries = scores.shape
-    group_size = math.isqrt(n_items // k)
+def _select(scores: Tensor, k: int, is_sorted: bool = True) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k)`. Group g is the items g, g + n_groups, and so on. The few left over are always searched."""
+    n_queries, n_items = scores.shape
+    group_size = min(
+        n_items // max(2 * k, 1), GROUP_SIZE if n_queries >= MANY_QUERIES else math.isqrt(n_items // max(k, 1))
+    )
+    if group_size < MIN_GROUP_SIZE:
+        return scores.topk(k, sorted=is_sorted)
     n_groups = n_items // group_size
     n_grouped = n_groups * group_size
-    maxima = scores[:n_grouped].view(group_size, n_groups, n_queries).amax(0)
-    groups = maxima.T.contiguous().topk(k, sorted=False).indices
+    maxima = scores[:, :n_grouped].unflatten(1, (group_size, n_groups)).amax(1)
+    _, groups = _select(maxima, k, is_sorted=False) if n_queries >= MANY_QUERIES else maxima.topk(k, sorted=False)
+
     candidates = (groups[:, None] + torch.arange(0, n_grouped, n_groups, device=scores.device)[:, None]).flatten(1)
     if n_grouped < n_items:
         left_over = torch.arange(n_grouped, n_items, device=scores.device).expand(n_queries, -1)
         candidates = torch.cat([candidates, left_over], 1)
-    best, places = scores.T.gather(1, candidates).topk(k)
+    best, places = scores.gather(1, candidates).topk(k, sorted=is_sorted)
     return best, candidates.gather(1, places)
 
 
