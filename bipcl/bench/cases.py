@@ -175,9 +175,9 @@ def attention_case(
     counts = counts.to(inputs[0].device)
     options: dict[str, Any] = {"offsets": F.pad(counts.cumsum(0), (1, 0)), "max_length": longest, "causal": causal}
 
-    def ours(*qkv: Tensor, **backend: Any) -> Tensor:
+    def ours(q: Tensor, k: Tensor, v: Tensor, **backend: Any) -> Tensor:
         divide.cache_clear()  # In training, each step has new lengths.
-        return bk.ragged_attention(*qkv, **options, **backend)
+        return bk.ragged_attention(q, k, v, **options, **backend)
 
     is_real = torch.arange(longest, device=counts.device) < counts[:, None]
     mask = None if causal or lengths == "full" else is_real[:, None, None]

@@ -45,21 +45,28 @@ def bench_step(
     test_seconds = {"bipcl": _steady_seconds(_test_of(model, ModelRanker, split), device)}
     process_gib = peak_process_bytes() / 2**30
 
-    def in_float32(model_type: type[Model]) -> Model:
-        twin = model_type(n_items, dataclasses.replace(settings, precision="float32")).to(device)
+    def like_the_model(model_type: type[Model], precision: Any = "float32") -> Model:
+        twin = model_type(n_items, dataclasses.replace(settings, precision=precision)).to(device)
         vars(twin).update(vars(model) | vars(twin))  # It shares what `prepare` has built.
         return twin
 
-    plain = in_float32(PLAIN_MODELS[model_name])
+    plain = like_the_model(PLAIN_MODELS[model_name])
     steps: dict[str, Work] = {
         "bipcl": step,
-        "bipcl float32": _warmed(make_step(in_float32(fast_type), split.train), WARM_UP_STEPS + 2),
+        "bipcl float32": _warmed(make_step(like_the_model(fast_type), split.train), WARM_UP_STEPS + 2),
         "plain": _warmed(Step(plain, split.train), 1),
     }
     absent = {}
+    if compiled:
+        twin = make_step(like_the_model(fast_type, settings.precision), split.train)
+        twin.objective = torch.compile(twin.objective, dynamic=False)
+        try:
+            steps["bipcl compiled"] = _warmed(twin, WARM_UP_STEPS + 2)
+        except Exception as error:
+            absent["bipcl compiled"] = describe_error(error)
     for rival in rivals_on(device, compiled):
         try:
-            steps[rival.name] = _warmed(rival_step(rival, in_float32(STATIC_MODELS[model_name]), split.train), 1)
+            steps[rival.name] = _warmed(rival_step(rival, like_the_model(STATIC_MODELS[model_name]), split.train), 1)
         except Exception as error:  # No compiler, no memory, no capture: each has its own error.
             absent[rival.name] = describe_error(error)
     step_ms = race(steps, device, seconds)

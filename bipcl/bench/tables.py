@@ -42,11 +42,12 @@ def step_cells(row: dict[str, Any]) -> dict[str, str]:
     step, test = row["step_ms"], row["test_seconds"]
     rivals = [f"{name.removeprefix('plain ')} {_short(ms)}" for name, ms in step.items() if name.startswith("plain ")]
     rivals += [f"{name.removeprefix('plain ')} absent" for name in row.get("absent", ())]
+    compiled = f"; {_short(step['bipcl compiled'])} compiled" if "bipcl compiled" in step else ""
     raced_others = any(name.startswith("plain ") for name in step)
     return {
         "model": row["model"],
         "data": row["data"],
-        "ours, ms": f"{_short(step[OURS])} in {row['dtype']}, {_short(step['bipcl float32'])} in float32",
+        "ours, ms": f"{_short(step[OURS])} in {row['dtype']}, {_short(step['bipcl float32'])} in float32" + compiled,
         "plain, ms": "; ".join([f"eager {_short(step['plain'])}", *rivals]),
         "against the strongest": f"{strongest_plain(row)[1] / step[OURS]:.1f}×" if raced_others else "not raced",
         "against eager": f"{step['plain'] / step[OURS]:.1f}×",

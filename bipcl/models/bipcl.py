@@ -162,7 +162,8 @@ class Bipcl(Model):
         # On the item side, a target that occurs twice counts once.
         firsts = first_places(team.joined_rows(targets[:viewed]), self.n_items)
         is_first = team.own_rows(firsts == torch.arange(len(firsts), device=targets.device))
-        valid = F.pad(is_first.expand(2, -1), (0, 0, 2, 0), value=True)
+        every_user = torch.ones_like(is_first)
+        valid = torch.stack([every_user, every_user, is_first, is_first])
         levels = LEVELS["final" if s.fusion == "none" else s.contrast_levels]
         options: dict[str, Any] = {"valid": valid[levels], "gather": team.size > 1}
         contrast = bk.info_nce(first[levels], second[levels], s.contrast_temperature, **options)  # (15, 16)

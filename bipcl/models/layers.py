@@ -12,8 +12,8 @@ class Linear(nn.Linear):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu:  # Only there may the weights be wider than the input.
-            return super().forward(x)
+        if x.is_cpu:  # There, torch would sum the weights' gradients in the dtype of x.
+            return super().forward(x.to(self.weight.dtype)).to(x.dtype)
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
@@ -23,7 +23,7 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not (x.is_cpu and self.training and self.p):
             return super().forward(x)
-        words = torch.empty(-(-x.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        words = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 8),))
         dropped = min(round(self.p * 256), 255)
         kept = words.view(torch.uint8)[: x.numel()].view(x.shape).ge_(dropped).to(x.dtype)
         return (x * kept).mul_(256 / (256 - dropped))

@@ -1,6 +1,7 @@
 """One training step: draw a batch, take the gradient, update the weights."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +35,9 @@ class Step:
     def __init__(self, model: Model, train: Sequences) -> None:
         settings, device = model.settings, model.item_vectors.device
         self.model = model
-        self.objective: nn.Module = Objective(model)
+        self.objective: Callable[[Batch, torch.dtype], Tensor] = Objective(model)
         if team.size > 1:  # A static graph may leave weights unused, as some ablations do.
-            self.objective = DistributedDataParallel(self.objective, broadcast_buffers=False, static_graph=True)
+            self.objective = DistributedDataParallel(Objective(model), broadcast_buffers=False, static_graph=True)
         _keep_freed_memory()
         self.sampler = BatchSampler(train, model.n_items, settings, device)
         model.history_lengths = self.sampler.history_lengths

@@ -6,7 +6,7 @@ import torch
 
 import bipcl_kernels as bk
 from bipcl_kernels.add_layer_norm import reference
-from tests.support.ops import DTYPES, assert_matches
+from tests.support.ops import DTYPES, HALVES, assert_matches
 
 
 def make_inputs(*shape, bias=True):
@@ -83,3 +83,11 @@ def test_the_inputs_may_be_changed_in_place_afterwards(target):
     branch.zero_()
     grad_x, grad_residual = torch.autograd.grad(normed.square().sum(), [x, residual])
     torch.testing.assert_close(grad_x, 2 * grad_residual)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_weights_gradients_are_summed_in_fp32(target, dtype):
+    layer, x = bk.AddLayerNorm(8, backend=target.backend, device=target.device), torch.randn(2500, 8)
+    normed, _ = layer(*[x.to(target.device, dtype)] * 2)
+    normed.backward(torch.ones_like(normed))
+    assert layer.bias.grad.tolist() == [2500] * 8

@@ -70,7 +70,7 @@ def test_the_rival_that_can_be_captured_is_the_plain_model_and_reads_nothing():
 
 
 def test_the_command_starts_where_there_is_no_resource_module():
-    program = "import sys, torch; sys.modules['resource'] = None; import bipcl.bench.suite"
+    program = "import sys, psutil, torch; sys.modules['resource'] = None; import bipcl.bench.suite"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from .. import backends
 from ..backends import triton_row_obstacle, trusted_kernel_plan
 from ..checks import FLOATS, check_count, check_floats, check_number, check_optional, check_shape, check_tensor
 from ..op import Plan, Request
@@ -48,7 +49,7 @@ def add_layer_norm(
 
 def draw_bytes(x: Tensor) -> Tensor:
     """A random byte for each element of x, from torch's generator."""
-    if not x.is_cpu:
+    if backends.on_gpu(x):
         return torch.randint(DRAW_LEVELS, x.shape, dtype=torch.uint8, device=x.device)
     # The CPU's generator takes as long for a byte as for eight.
     words = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 7) // 8,), device=x.device)

@@ -21,7 +21,7 @@ class FallbackPlan(Plan):
         self.shape = inputs.weight.shape
         # Only the CPU takes weights that are wider than the rows. They also make its statistics fp32.
         self.weight_dtype = sum_dtype(inputs.x) if inputs.x.is_cpu else inputs.x.dtype
-        if inputs.x.numel() <= SHORTCUT_ELEMENTS:
+        if inputs.x.numel() <= SHORTCUT_ELEMENTS and self.dtype == self.weight_dtype:
             self.shortcut = self._by_autograd
 
     def _by_autograd(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -43,11 +43,14 @@ class FallbackPlan(Plan):
         grad_normed, grad_total = grad_outputs
         grad_normed = torch.zeros_like(total) if grad_normed is None else grad_normed
         weight, bias = self._weights(inputs)
+        # On the CPU, torch would sum the weights' gradients in the dtype of the rows.
+        grad_normed, total = grad_normed.to(self.weight_dtype), total.to(self.weight_dtype)
         grad_residual, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward.default(
             grad_normed, total, self.shape, mean, rstd, weight, bias, [True, True, bias is not None]
         )
         if grad_total is not None:
             grad_residual += grad_total
+        grad_residual = grad_residual.to(self.dtype)
         grad_x = (
             grad_residual if inputs.draws is None else self._kept(inputs).mul_(grad_residual).mul_(self.options.scale)
         )

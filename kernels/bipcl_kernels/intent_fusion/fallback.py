@@ -16,7 +16,7 @@ from ..products import add_product, product
 from . import reference
 from .inputs import Inputs
 
-CHUNK_ELEMENTS = 1 << 19
+CHUNK_ELEMENTS = 1 << 20
 GPU_CHUNK_ELEMENTS = 1 << 25
 MIN_CHUNK_ROWS = 1024
 """Each chunk adds to the weights' gradients, which costs more than it saves if chunks are thin."""

@@ -104,7 +104,8 @@ class Walk(Plan):
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
         back = Walk([Hop(hop.backward, hop.forward) for hop in reversed(self.hops)])
-        incoming = Inputs(*grad_outputs, inputs.rows)
+        (grad_output,) = grad_outputs
+        incoming = Inputs(grad_output, inputs.rows)
         return Inputs(OP.run(back, incoming)) if torch.is_grad_enabled() else Inputs(*back.forward(incoming))
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 SHORTEST_SHARE = 0.8
 """A bucket's sequences are at least this share of its longest."""
+MIN_DENSE_LENGTH = 16
+"""In rows shorter than a vector, torch's kernel turns a query of NaN into zeros."""
 
 _attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _attend_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -72,8 +74,8 @@ def _fill_buckets(starts: Tensor, lengths: Tensor) -> list[Bucket]:
     starts, rising = starts[order], lengths.tolist()
     buckets, stop = [], len(rising)
     while stop:
-        longest = rising[stop - 1]
-        first = bisect.bisect_left(rising, SHORTEST_SHARE * longest)
+        longest = max(rising[stop - 1], MIN_DENSE_LENGTH)
+        first = bisect.bisect_left(rising, SHORTEST_SHARE * longest) if longest > MIN_DENSE_LENGTH else 0
         places, own_lengths = torch.arange(longest, device="cpu"), lengths[first:stop, None]
         buckets.append(Bucket(starts[first:stop, None] + places.minimum(own_lengths - 1), places < own_lengths))
         stop = first

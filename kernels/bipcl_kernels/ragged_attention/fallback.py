@@ -15,14 +15,12 @@ from torch import Tensor
 from ..op import Gradients, Plan, Request
 from ..precision import product_dtype, sum_dtype
 from . import reference
-from .buckets import Buckets
+from .buckets import MIN_DENSE_LENGTH, Buckets
 from .inputs import Inputs, Options, check_offsets
 from .pairs import Pairs
 
 MAX_PAIRS_LENGTH = 32
 """Longer sequences are faster as dense products."""
-MIN_FULL_LENGTH = 9
-"""From this length, so are sequences that need no padding."""
 MIN_PAIRS_SHARE = 0.7
 """Fewer short sequences than this go into buckets too, since each method pays for passes over all tokens."""
 
@@ -56,7 +54,7 @@ class DividedPlan(Plan):
         self.pairs_dtype, self.buckets_dtype = sum_dtype(inputs.q), product_dtype(inputs.q)
         n_sequences = len(inputs.offsets) - 1
         length = self.n_tokens // max(n_sequences, 1)
-        if MIN_FULL_LENGTH <= length <= options.max_length and length * n_sequences == self.n_tokens:
+        if MIN_DENSE_LENGTH <= length <= options.max_length and length * n_sequences == self.n_tokens:
             self.full_bounds = list(range(0, self.n_tokens + 1, length))
             self.shortcut = self._full_rows
 

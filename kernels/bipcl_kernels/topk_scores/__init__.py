@@ -51,7 +51,9 @@ def topk_scores(
     inputs = Inputs(queries, items, *(exclude or (None, None)), *(add or ()))
     options = Options(k, backend, adjust is not None)
     if any(getattr(x, "requires_grad", False) for x in (queries, items, inputs.added_values)):
-        inputs = Inputs(*[x.detach() if isinstance(x, Tensor) else x for x in inputs])
+        inputs = inputs._replace(
+            queries=_detached(queries), items=_detached(items), added_values=_detached(inputs.added_values)
+        )
     if is_traced(queries):
         return _traced(inputs, options, adjust)
     if adjust is None and not any_autocast():
@@ -59,6 +61,10 @@ def topk_scores(
     inputs = autocast_inputs(inputs, OP.autocast)
     with torch.no_grad(), without_autocast():
         return _eager(inputs, options, adjust)
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) else x
 
 
 def _eager(inputs: Inputs, options: Options, adjust: Adjust | None) -> tuple[Tensor, Tensor]:

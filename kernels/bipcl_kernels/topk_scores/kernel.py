@@ -194,7 +194,7 @@ class KernelPlan(ForwardOnly):
             return {f"{name}_ptr": Pointer(name, dtype) if is_present else None}
 
         is_narrow = dim * queries.element_size() <= 256
-        self.arguments = matmul_options(queries, Tiling(64, 64, 4, 3 if is_narrow else 1)) | {
+        self.arguments: dict[str, Any] = matmul_options(queries, Tiling(64, 64, 4, 3 if is_narrow else 1)) | {
             "queries_ptr": pointers_to(inputs).queries,
             "items_ptr": pointers_to(inputs).items,
             **pointer("keys", torch.int64, self.n_keys),
@@ -220,7 +220,7 @@ class KernelPlan(ForwardOnly):
         ]
 
     def _strip(self, first_query: int, n_queries: int) -> tuple[int, Launcher, Launcher]:
-        arguments = self.arguments | {"first_query": first_query, "n_queries": n_queries}
+        arguments: dict[str, Any] = self.arguments | {"first_query": first_query, "n_queries": n_queries}
         rows = arguments["BLOCK_ROWS"]
         maxima = [
             Launch(topk_specials, (ceil_div(self.n_keys, rows),), arguments),

@@ -16,7 +16,7 @@ from .strips import Strips
 from .two_way import TwoWay
 from .whole import Whole
 
-WHOLE_ELEMENTS = 1 << 19
+WHOLE_ELEMENTS = 1 << 20
 GPU_WHOLE_ELEMENTS = 1 << 25
 WHOLE_PER_INPUT_ELEMENT = 2
 """A group's logits are kept whole if there are at most WHOLE_ELEMENTS, or this many times its inputs' elements."""
