@@ -72,7 +72,7 @@ def poisoned(allocate):
         tensor = allocate(*args, **kwargs)
         if tensor.dtype == torch.uint8:
             return tensor.fill_(255)  # These bytes are NaN in every float dtype.
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
 
     return allocate_nan
 

@@ -91,3 +91,9 @@ def test_the_weights_gradients_are_summed_in_fp32(target, dtype):
     normed, _ = layer(*[x.to(target.device, dtype)] * 2)
     normed.backward(torch.ones_like(normed))
     assert layer.bias.grad.tolist() == [2500] * 8
+
+
+def test_compiled_dropout_drops_its_share():
+    ones = torch.ones(400, 64)
+    _, total = torch.compile(bk.AddLayerNorm(64, 0.25), fullgraph=True)(ones, 0 * ones)
+    assert (total == 0).float().mean(0).tolist() == pytest.approx([0.25] * 64, abs=0.1)

@@ -58,13 +58,12 @@ class TwoWay(Method):
     def forward(self, operands: Operands, scale: Scale) -> Sequence[Any]:
         views, is_bounded = operands.queries, _is_bounded(scale)
         blocks = self._blocks(views.to(self.setting.product_dtype), -2)
-        scaled = self._scaled_blocks(views, scale)
 
         # Bounded tiles are exponentiated as they are, and give sums. The others stay logits, and give their logarithms.
         sums: list[Any] = [None] * len(blocks)
         kept = []
         for tile in self.tiles:
-            values = self._tile(tile, operands, scaled, blocks, is_bounded)
+            values = self._tile(tile, operands, blocks, scale)
             for block, dim in {tile.columns: -2, tile.rows: -1}.items():
                 sums[block] = _accumulate(sums[block], values, dim, is_bounded, self.setting.sum_dtype)
             if self.keeps_tiles:
@@ -81,7 +80,6 @@ class TwoWay(Method):
         lse, log_rest, *kept = saved
         views, is_bounded, work = operands.queries, _is_bounded(scale), self.setting.product_dtype
         blocks = self._blocks(views.to(work), -2)
-        scaled = None if kept else self._scaled_blocks(views, scale)
         lse, weights = lse.unsqueeze(-1), valid_weights(weights, operands.valid) * scale
 
         pull = (log_rest.unsqueeze(-1) - lse).exp2_().mul_(weights)  # The weight times the negatives' probability.
@@ -95,7 +93,7 @@ class TwoWay(Method):
             lses, block_weights = self._blocks(lse, -2), self._blocks(weights.expand_as(lse), -2)
         for index, tile in enumerate(self.tiles):
             rows, columns = tile
-            values = kept[index] if kept else self._tile(tile, operands, scaled, blocks, is_bounded)
+            values = kept[index] if kept else self._tile(tile, operands, blocks, scale)
             if is_bounded:
                 grad_logits = (shares[rows] + shares[columns].mT).mul_(values)
             else:
@@ -111,12 +109,14 @@ class TwoWay(Method):
     def _blocks(self, x: Tensor, dim: int) -> Sequence[Tensor]:
         return x.split_with_sizes(self.block_sizes, dim) if len(self.block_sizes) > 1 else (x,)
 
-    def _scaled_blocks(self, views: Tensor, scale: Scale) -> Sequence[Tensor]:
-        return self._blocks((views * (scale * LOG2_E)).to(self.setting.product_dtype), -2)
-
-    def _tile(self, tile: Tile, operands: Operands, scaled: Any, blocks: Sequence[Tensor], is_bounded: bool) -> Tensor:
+    def _tile(self, tile: Tile, operands: Operands, blocks: Sequence[Tensor], scale: Scale) -> Tensor:
         """The logits, or if they are bounded their exponentials, without the pairs that are no negatives."""
-        logits = product(scaled[tile.rows], blocks[tile.columns].mT)
+        is_bounded, rows, columns = _is_bounded(scale), blocks[tile.rows], blocks[tile.columns]
+        if rows.dtype == self.setting.sum_dtype:
+            logits = product(rows * (scale * LOG2_E), columns.mT)
+        else:  # Scaled rows would be rounded a second time. Large logits cannot afford even one more rounding.
+            logits = product(rows, columns.mT)
+            logits = (logits if is_bounded else logits.to(self.setting.sum_dtype)).mul_(scale * LOG2_E)
         if operands.key_bias is not None:
             bias = self._blocks(operands.key_bias.to(logits.dtype), -1)
             logits.add_(bias[tile.rows].unsqueeze(-1)).add_(bias[tile.columns].unsqueeze(-2))
