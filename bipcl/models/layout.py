@@ -31,15 +31,13 @@ def needs_static_shapes(x: Tensor) -> bool:
 
 
 def token_capacity(present: Tensor, statistics: LengthStatistics | None, copies: dict[int, int]) -> int | None:
-    """How many tokens a training batch is packed into, or None for as many as it has.
+    """How many tokens a training batch is packed into, or None to leave that to `lay_out`.
 
     `copies[c]` of its histories were drawn independently and occur c times. By Bernstein's inequality, a batch
     overflows with less than OVERFLOW_CHANCE.
     """
-    if not needs_static_shapes(present):
+    if statistics is None or not needs_static_shapes(present):
         return None
-    if statistics is None:
-        return present.numel()
     surprise = -math.log(OVERFLOW_CHANCE)
     variance = statistics.variance * sum([count * times**2 for times, count in copies.items()])
     one_history = max([times for times, count in copies.items() if count]) * (present.shape[1] - statistics.mean)
@@ -48,7 +46,12 @@ def token_capacity(present: Tensor, statistics: LengthStatistics | None, copies:
 
 
 def lay_out(present: Tensor, capacity: int | None = None) -> "Layout":
-    return Padded(present) if torch.compiler.is_exporting() or len(present) == 1 else Packed(present, capacity)
+    """Without a capacity, training on a GPU has room for full histories. All else packs as many tokens as there are."""
+    if torch.compiler.is_exporting() or len(present) == 1:
+        return Padded(present)
+    if capacity is None and needs_static_shapes(present) and torch.is_grad_enabled():
+        capacity = present.numel()
+    return Packed(present, capacity)
 
 
 def _rounded_up(count: float) -> int:
