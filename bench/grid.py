@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from bipcl.bench.cases import OURS, make_case
-from bipcl.bench.measure import describe_machine, race
-from bipcl.bench.ops import make_call
 from bipcl.devices import choose_device
+from bipcl.tools.bench.cases import OURS, make_case
+from bipcl.tools.bench.measure import describe_machine, race
+from bipcl.tools.bench.ops import make_call
 
 ROWS = (32, 128, 256, 1024, 4096, 16_384)
 WIDTHS = (32, 128, 384, 1024)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from pretend_gpu import pretend_gpu
 
-from bipcl.bench.cases import OURS, make_case
-from bipcl.bench.measure import describe_machine, race
-from bipcl.bench.ops import make_call
+from bipcl.tools.bench.cases import OURS, make_case
+from bipcl.tools.bench.measure import describe_machine, race
+from bipcl.tools.bench.ops import make_call
 
 CPU = torch.device("cpu")
 SIZES: list[tuple[str, dict[str, Any]]] = [

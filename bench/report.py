@@ -8,8 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from bipcl.bench.cases import CASES
-from bipcl.bench.tables import best_rival, op_cells, size_of, step_cells
+from bipcl.tools.bench.cases import CASES
+from bipcl.tools.bench.tables import best_rival, op_cells, size_of, step_cells
 
 ROOT = Path(__file__).parents[1]
 DEVICES = {"cpu": "CPU", "gpu": "GPU"}

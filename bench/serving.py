@@ -19,9 +19,9 @@ import pyarrow.csv
 import torch
 
 from bipcl import Recommender
-from bipcl.bench.logs import SIZES, Size, generate_log, generate_split
-from bipcl.bench.measure import describe_machine, race, seconds_of
 from bipcl.data.graph import cooccurrence_graph
+from bipcl.tools.bench.logs import SIZES, Size, generate_log, generate_split
+from bipcl.tools.bench.measure import describe_machine, race, seconds_of
 
 CPU = torch.device("cpu")
 READ = """

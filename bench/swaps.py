@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from bipcl.bench.measure import describe_machine, race
 from bipcl.devices import choose_device
+from bipcl.tools.bench.measure import describe_machine, race
 
 DEVICE = choose_device(None)
 SIZES = (1024, 4096) if DEVICE.type == "cpu" else (4096, 16_384)

@@ -6,10 +6,10 @@ pytest bench -k "info_nce and 3001" --benchmark-group-by=group
 import pytest
 import torch
 
-from bipcl.bench.cases import CASES, OURS, make_case
-from bipcl.bench.measure import extra_bytes, seconds_of
-from bipcl.bench.ops import make_call, why_absent
 from bipcl.devices import choose_device
+from bipcl.tools.bench.cases import CASES, OURS, make_case
+from bipcl.tools.bench.measure import extra_bytes, seconds_of
+from bipcl.tools.bench.ops import make_call, why_absent
 
 SIZES = [
     pytest.param(op, size, id="-".join(map(str, [op, *size.values()])))

@@ -17,8 +17,8 @@ import torch
 import triton
 from torch.profiler import ProfilerActivity, profile
 
-from bipcl.bench.cases import CASES, OURS
-from bipcl.bench.ops import make_call
+from bipcl.tools.bench.cases import CASES, OURS
+from bipcl.tools.bench.ops import make_call
 from bipcl_kernels import tiles
 from bipcl_kernels.op import Op
 

@@ -14,23 +14,23 @@ import torch.nn.functional as F
 
 import bipcl_kernels as bk
 
-from . import team
+from . import distributed
 from .data.sequences import Sequences
 from .data.sources import Data, events_of, load_data
 from .devices import choose_device
 from .errors import InputError, unknown_name
+from .evaluation.protocol import judge_saved
 from .evaluation.report import render_report
-from .evaluation.saved import judge_saved
 from .models import MODELS
 from .models.base import PRESETS
+from .scoring.fitted import Fitted
+from .scoring.scorer import Scorer
 from .serving.explain import Explanation, explain
 from .serving.export import export
-from .serving.fitted import Fitted
-from .serving.rankers import ModelRanker
-from .serving.storage import write_atomically
 from .serving.tables import as_frame, write_frames
-from .training import fitting
-from .training.run_folder import RunFolder
+from .storage.files import write_atomically
+from .storage.run_folder import RunFolder
+from .training import fit as fitting
 
 Folder = str | os.PathLike[str]
 Ids = Iterable[Hashable]
@@ -98,9 +98,9 @@ class Recommender:
             raise InputError("resume and tensorboard need a folder: pass out.")
         folder = None if out is None else RunFolder(Path(out), resume, overwrite, tensorboard)
         loaded = load_data(data)
-        with folder.claimed() if folder and team.rank == 0 else contextlib.nullcontext():
-            self._fitted = fitting.fit(self.recipe, loaded, folder, progress and team.rank == 0)
-            if out is not None and team.rank == 0:
+        with folder.claimed() if folder and distributed.rank == 0 else contextlib.nullcontext():
+            self._fitted = fitting.fit(self.recipe, loaded, folder, progress and distributed.rank == 0)
+            if out is not None and distributed.rank == 0:
                 self.save(out)
         return self
 
@@ -162,7 +162,7 @@ class Recommender:
     def similar_items(self, items: Ids, k: int = 20) -> pd.DataFrame:
         """For each item, the `k` others with the closest vectors: item_id, similar_id, score (the cosine), rank."""
         _check_count("k", k)
-        item_ids, vectors = self.fitted.events.item_ids, F.normalize(self.fitted.ranker.model.item_vectors, dim=1)
+        item_ids, vectors = self.fitted.events.item_ids, F.normalize(self.fitted.scorer.model.item_vectors, dim=1)
         codes = self.fitted.known_items(items)
         own = torch.tensor(codes, dtype=torch.int64, device=vectors.device)
         scores, best = bk.topk_scores(vectors[own], vectors, int(k), exclude=(torch.arange(len(own)).to(own), own))
@@ -186,7 +186,7 @@ class Recommender:
         if not len(sequences.items):
             raise InputError("The model knows no item of this history, so it would recommend popular items.")
         code = (
-            fitted.ranker.rank(sequences, 1, fitted.filter_seen)[1][0, 0]
+            fitted.scorer.rank(sequences, 1, fitted.filter_seen)[1][0, 0]
             if item is None
             else fitted.known_items([item])[0]
         )
@@ -207,7 +207,7 @@ class Recommender:
     @classmethod
     def load(cls, folder: Folder, *, device: str | None = None) -> Self:
         fitted = Fitted.load(Path(folder), choose_device(device))
-        settings = vars(fitted.ranker.model.settings)
+        settings = vars(fitted.scorer.model.settings)
         recommender = cls(fitted.model_name, fitted.preset, seed=fitted.seed, device=device, **settings)
         recommender._fitted = fitted
         return recommender
@@ -223,17 +223,17 @@ class Recommender:
             else self.fitted.known_users(users)
         )
 
-    def _ranker(self, allow: Ids | None, block: Ids | None) -> ModelRanker:
+    def _ranker(self, allow: Ids | None, block: Ids | None) -> Scorer:
         fitted = self.fitted
         if allow is None and block is None:
-            return fitted.ranker
+            return fitted.scorer
         allowed = np.full(len(fitted.events.item_ids), allow is None)
         allowed[fitted.item_codes(() if allow is None else allow, "allow")] = True
         allowed[fitted.item_codes(() if block is None else block, "block")] = False
-        return fitted.ranker.among(np.flatnonzero(allowed))
+        return fitted.scorer.among(np.flatnonzero(allowed))
 
     def _table(
-        self, ranker: ModelRanker, names: pd.Index, histories: Sequences, k: int, filter_seen: bool | None
+        self, ranker: Scorer, names: pd.Index, histories: Sequences, k: int, filter_seen: bool | None
     ) -> pd.DataFrame:
         _check_count("k", k)
         ranking = ranker.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import bipcl_kernels as bk
-from bipcl import Recommender, team
+from bipcl import Recommender, distributed
 from bipcl.cli import main
 from bipcl.data.sources import load_split
 from bipcl.models import MODELS
@@ -42,7 +42,7 @@ def test_training_resumes_after_a_rank_dies(tmp_path):
     assert torchrun("-m", "bipcl", *train, tmp_path / "whole").count("Saved in") == 1
     assert "dying" in torchrun("-m", "tests.test_two_ranks", *train, tmp_path / "broken", restarts=1)
     whole, broken = (Recommender.load(tmp_path / name, device="cpu") for name in ("whole", "broken"))
-    torch.testing.assert_close(*(run.fitted.ranker.model.state_dict() for run in (whole, broken)), rtol=0, atol=0)
+    torch.testing.assert_close(*(run.fitted.scorer.model.state_dict() for run in (whole, broken)), rtol=0, atol=0)
     alone = whole.evaluate(data)
     assert json.dumps(alone["baselines"]) == json.dumps(whole.metrics["baselines"])
     assert (
@@ -54,7 +54,7 @@ def die_once_at_step_25():
     steps, call = iter(range(1, 10**9)), Step.__call__
 
     def step(self):
-        if next(steps) == 25 and team.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        if next(steps) == 25 and distributed.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             print("dying", file=sys.__stdout__, flush=True)
             os.kill(os.getpid(), 9)
         return call(self)
@@ -71,11 +71,13 @@ def check_info_nce():
     whole = bk.info_nce(a, b, temperature, **options, **masks)
     expected = [whole, *torch.autograd.grad(whole, leaves)]
     for loss_of in (bk.info_nce, torch.compile(bk.info_nce, fullgraph=True, backend="aot_eager")):
-        own_masks = {name: team.own_rows(x) for name, x in masks.items()}
-        own = loss_of(team.own_rows(a), team.own_rows(b), temperature, **options, **own_masks, gather=True)
-        torch.testing.assert_close([team.mean(x) for x in (own, *torch.autograd.grad(own, leaves))], expected)
+        own_masks = {name: distributed.own_rows(x) for name, x in masks.items()}
+        own = loss_of(
+            distributed.own_rows(a), distributed.own_rows(b), temperature, **options, **own_masks, gather=True
+        )
+        torch.testing.assert_close([distributed.mean(x) for x in (own, *torch.autograd.grad(own, leaves))], expected)
     with pytest.raises(ValueError, match=r"same number of rows, got \[3, 4\]"):
-        bk.info_nce(a[: 3 + team.rank], b[: 3 + team.rank], gather=True)
+        bk.info_nce(a[: 3 + distributed.rank], b[: 3 + distributed.rank], gather=True)
 
 
 def check_model(name, settings):
@@ -90,25 +92,29 @@ def check_model(name, settings):
     def gradients(step, batch, draw):
         loss = step.model.loss
         step.model.loss, step.sampler, step.dtype = lambda *given: loss(*given, draw), lambda: batch, torch.float64
-        return [team.mean(step()), *(weight.grad for weight in step.model.parameters())]
+        return [distributed.mean(step()), *(weight.grad for weight in step.model.parameters())]
 
     with pytest.MonkeyPatch.context() as alone:
-        alone.setattr(team, "size", 1)
+        alone.setattr(distributed, "world_size", 1)
         batch = (step := new_step()).sampler()
         present = batch.histories.present
         draw = torch.randn(2, 30, 16).double() if name == "bipcl" else (torch.rand(present.shape) + ~present).argsort(1)
         expected = gradients(step, batch, draw)
-    shard = Batch(Histories(*map(team.own_rows, batch.histories)), team.own_rows(batch.targets), batch.negatives)
+    shard = Batch(
+        Histories(*map(distributed.own_rows, batch.histories)), distributed.own_rows(batch.targets), batch.negatives
+    )
     step = new_step()
-    torch.manual_seed(team.rank)
-    first, second = team.from_all(step.sampler())
+    torch.manual_seed(distributed.rank)
+    first, second = distributed.all_gather(step.sampler())
     assert torch.equal(first.negatives, second.negatives) and not torch.equal(first.targets, second.targets)
     assert len(first.targets) == 16
-    torch.testing.assert_close(gradients(step, shard, draw if name == "bipcl" else team.own_rows(draw)), expected)
+    torch.testing.assert_close(
+        gradients(step, shard, draw if name == "bipcl" else distributed.own_rows(draw)), expected
+    )
 
 
 if __name__ == "__main__" and sys.argv[1] == "gradients":
-    with team.joined("cpu"):
+    with distributed.process_group("cpu"):
         check_info_nce()
         for name, settings in (("bipcl", {}), ("bipcl", {"fusion": "none"}), ("dsie", {})):
             check_model(name, settings)

@@ -20,7 +20,7 @@ from bipcl.data.sequences import Integers, Sequences
 from bipcl.data.sources import load_data, load_split
 from bipcl.data.split import Split
 from bipcl.evaluation.metrics import evaluate
-from bipcl.serving.rankers import Ranker, Ranking
+from bipcl.scoring.scorer import Ranker, Ranking
 
 PATIENCE = 3
 """Epochs without a better validation recall."""

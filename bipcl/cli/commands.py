@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from .. import team
+from .. import distributed
 from ..data.demo import TERMS, demo_titles
 from ..data.interactions import Interactions
 from ..data.sources import Data, events_of, load_data
@@ -17,7 +17,7 @@ from ..devices import choose_device
 from ..errors import InputError
 from ..evaluation.table import format_by_activity, format_table
 from ..recommender import Recommender
-from ..training.run_folder import RunFolder
+from ..storage.run_folder import RunFolder
 from .config import is_one_of_several, reading_options, training_options
 from .inspection import describe
 
@@ -29,8 +29,8 @@ def train(arguments: Namespace) -> None:
     options, reading = training_options(arguments)
     with contextlib.ExitStack() as context:
         if is_one_of_several():
-            options["device"] = context.enter_context(team.joined(options.get("device")))
-        if team.rank:
+            options["device"] = context.enter_context(distributed.process_group(options.get("device")))
+        if distributed.rank:
             context.enter_context(contextlib.redirect_stdout(io.StringIO()))
         _train(arguments, options, reading)
 
@@ -103,7 +103,7 @@ def export(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
-    from ..bench import suite
+    from ..tools.bench import suite
 
     suite.run(
         arguments.names, arguments.model, arguments.data, choose_device(arguments.device), arguments.full, arguments.out
@@ -111,7 +111,7 @@ def bench(arguments: Namespace) -> None:
 
 
 def doctor(arguments: Namespace) -> None:
-    from ..bench.doctor import examine
+    from ..tools.doctor import examine
 
     if not examine(choose_device(arguments.device)):
         raise SystemExit(1)

@@ -6,8 +6,8 @@ from ..data.sources import load_data
 from ..errors import InputError
 from ..models import MODELS
 from ..recommender import Recommender
-from ..studies import plots
-from ..studies import sweep as sweeps
+from ..tools import plots
+from ..tools import sweep as sweeps
 from .config import training_options
 
 

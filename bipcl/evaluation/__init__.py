@@ -1,1 +1,1 @@
-"""Ranking metrics, and the baselines that a model is shown beside."""
+"""What is held out, the metrics, and their tables and report."""

@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from ..data.sequences import Integers
 from ..data.split import Holdout
-from ..serving.rankers import Ranker
+from ..scoring.scorer import Ranker
 
 CUTOFFS = (20, 50)
 
 
 def evaluate(ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool) -> dict[str, Any]:
     """Means over users, `coverage@k`, and under `intervals` the half-width of each mean's 95% interval."""
-    _, lists = ranker.rank_together(holdout.histories, max(CUTOFFS), filter_seen)
+    _, lists = ranker.rank_distributed(holdout.histories, max(CUTOFFS), filter_seen)
     metrics = per_user(lists, holdout, CUTOFFS)
     listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in CUTOFFS}
     coverage = {f"coverage@{k}": int(count) / n_items for k, count in listed.items()}
@@ -40,7 +40,7 @@ def _by_activity(metrics: dict[str, NDArray[np.floating]], lengths: Integers) ->
 def recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
     """Recall@20, which training watches."""
     return float(
-        per_user(ranker.rank_together(holdout.histories, 20, filter_seen)[1], holdout, (20,))["recall@20"].mean()
+        per_user(ranker.rank_distributed(holdout.histories, 20, filter_seen)[1], holdout, (20,))["recall@20"].mean()
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ..serving.fitted import Fitted
+from ..scoring.fitted import Fitted
 from .table import figure_tables, footnotes
 
 EXAMPLES, SHOWN_ITEMS = 4, 6
@@ -23,7 +23,7 @@ def render_report(fitted: Fitted) -> str:
             _chart(curve, *named) for named in (("loss", "Training loss"), ("recall", "Validation recall@20")) if curve
         ],
         examples=_examples(fitted),
-        settings={"preset": fitted.preset, "seed": fitted.seed, **vars(fitted.ranker.model.settings)},
+        settings={"preset": fitted.preset, "seed": fitted.seed, **vars(fitted.scorer.model.settings)},
     )
 
 
@@ -38,7 +38,7 @@ def _chart(curve: list[dict[str, float]], key: str, title: str) -> dict[str, Any
 def _examples(fitted: Fitted) -> list[dict[str, Any]]:
     events = fitted.events
     users = np.unique(np.linspace(0, len(events.user_ids) - 1, EXAMPLES).astype(int))
-    _, lists = fitted.ranker.rank(events.sequences.take(users), SHOWN_ITEMS, fitted.filter_seen)
+    _, lists = fitted.scorer.rank(events.sequences.take(users), SHOWN_ITEMS, fitted.filter_seen)
     return [
         {
             "user": events.user_ids[user],

@@ -1,8 +1,8 @@
 """The models, by name."""
 
 from .base import Model
-from .bipcl import Bipcl
-from .dsie import Dsie
+from .bipcl.model import Bipcl
+from .dsie.model import Dsie
 
 __all__ = ["MODELS", "Model"]
 

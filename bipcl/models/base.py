@@ -66,7 +66,7 @@ class Model(nn.Module, ABC):
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         """The training loss, with activations in `dtype`. On a GPU: static shapes, and no waiting for the device.
 
-        In a team the batch is this process's share, and the processes' losses are averaged.
+        With several processes, the batch is this process's share, and the processes' losses are averaged.
         """
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""Ranking, and models on disk."""
+"""What users get from a model: tables, explanations and exports."""

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from ..data.sequences import Sequences
-from .fitted import Fitted
+from ..scoring.fitted import Fitted
 
 TYPICAL_ITEMS = 3
 
@@ -24,7 +24,7 @@ class Explanation(NamedTuple):
 
 @torch.inference_mode()
 def explain(fitted: Fitted, history: list[int], item: int, n_intents: int) -> Explanation:
-    ranker, model, item_ids = fitted.ranker, fitted.ranker.model, fitted.events.item_ids
+    ranker, model, item_ids = fitted.scorer, fitted.scorer.model, fitted.events.item_ids
     width, vector = model.settings.max_history, model.item_vectors[item]
     newest_first = history[::-1][: width + 1]  # Without one event, an older one moves into view.
     ages = range(min(len(history), width))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..errors import InputError, import_extra
 from ..models.base import Histories, Model
-from .bonus import Bonus
-from .fitted import Fitted
-from .storage import replacing, write_atomically
+from ..scoring.bonus import Bonus
+from ..scoring.fitted import Fitted
+from ..storage.files import replacing, write_atomically
 
 MAX_ONNX_BYTES = 2**31 - 2**26
 OUTPUTS = ("user_vector", "bonus_items", "bonus_scores")
@@ -36,7 +36,7 @@ class UserEncoder(nn.Module):
 
 def export(fitted: Fitted, folder: Path) -> None:
     import_extra("onnxscript", "onnx")
-    model, bonus = fitted.ranker.model, fitted.ranker.bonus
+    model, bonus = fitted.scorer.model, fitted.scorer.bonus
     if model.item_vectors.nbytes + sum(table.nbytes for table in (bonus.buffers() if bonus else ())) > MAX_ONNX_BYTES:
         raise InputError(f"The {model.n_items:,} items do not fit the 2 GiB that an ONNX file can hold.")
     example = torch.zeros(2, model.settings.max_history, dtype=torch.int64)

@@ -12,8 +12,8 @@ import pyarrow.parquet
 
 from ..data.arrow import is_text
 from ..errors import InputError
-from .rankers import Ranking
-from .storage import replacing
+from ..scoring.scorer import Ranking
+from ..storage.files import replacing
 
 SOURCES = pd.Index(["popular", "model"])
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import team
+from .. import distributed
 from ..data.sequences import Integers, Sequences
 from ..errors import InputError
 from ..models.base import Batch, Histories
@@ -15,15 +15,17 @@ from ..settings import Settings
 class BatchSampler:
     """Draws users uniformly, then a cut in each one's sequence, then a target among the next `horizon` events.
 
-    In a team, each process draws its share of the batch, and all have the same negatives.
+    With several processes, each process draws its share of the batch, and all have the same negatives.
     """
 
     def __init__(self, train: Sequences, n_items: int, settings: Settings, device: torch.device) -> None:
         usable = train.lengths >= 2
         if not usable.any():
             raise InputError("No user has two training events, so there is no next item to learn from.")
-        if settings.batch_size % team.size:
-            raise InputError(f"batch_size ({settings.batch_size}) must be a multiple of the {team.size} processes.")
+        if settings.batch_size % distributed.world_size:
+            raise InputError(
+                f"batch_size ({settings.batch_size}) must be a multiple of the {distributed.world_size} processes."
+            )
         self.n_items, self.settings, self.device = n_items, settings, device
         self.items = torch.as_tensor(train.items, device=device)
         bounds = np.stack([train.offsets[:-1], train.offsets[1:]], axis=1)[usable]
@@ -32,11 +34,11 @@ class BatchSampler:
 
     def __call__(self) -> Batch:
         s = self.settings
-        user_draw, cut_draw, target_draw = self._below(2**62, 3, s.batch_size // team.size)
+        user_draw, cut_draw, target_draw = self._below(2**62, 3, s.batch_size // distributed.world_size)
         starts, stops = self.bounds[user_draw % len(self.bounds)].unbind(1)
         cuts = starts + 1 + cut_draw % (stops - starts - 1)
         targets = self.items[cuts + target_draw % (stops - cuts).clamp(max=s.horizon)].long()
-        negatives = team.as_on_first(self._below(self.n_items, s.negatives * s.batch_size))
+        negatives = distributed.broadcast(self._below(self.n_items, s.negatives * s.batch_size))
         return Batch(Histories.ending_at(self.items, starts, cuts, s.max_history), targets, negatives)
 
     def _below(self, limit: int, *shape: int) -> Tensor:

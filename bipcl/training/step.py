@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bipcl_kernels.precision import has_fast_bfloat16
 
-from .. import team
+from .. import distributed
 from ..data.sequences import Sequences
 from ..models.base import Batch, Model
 from .batches import BatchSampler
@@ -36,7 +36,7 @@ class Step:
         settings, device = model.settings, model.item_vectors.device
         self.model = model
         self.objective: Callable[[Batch, torch.dtype], Tensor] = Objective(model)
-        if team.size > 1:  # A static graph may leave weights unused, as some ablations do.
+        if distributed.world_size > 1:  # A static graph may leave weights unused, as some ablations do.
             self.objective = DistributedDataParallel(Objective(model), broadcast_buffers=False, static_graph=True)
         _keep_freed_memory()
         self.sampler = BatchSampler(train, model.n_items, settings, device)
@@ -108,7 +108,7 @@ class GraphedStep(Step):
 
 
 def make_step(model: Model, train: Sequences) -> Step:
-    graphed = model.item_vectors.is_cuda and model.settings.cuda_graph and team.size == 1
+    graphed = model.item_vectors.is_cuda and model.settings.cuda_graph and distributed.world_size == 1
     return (GraphedStep if graphed else Step)(model, train)
 
 

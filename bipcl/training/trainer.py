@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import team
+from .. import distributed
 from ..data.sequences import Sequences
 from ..errors import InputError
 from ..models.base import Model
-from ..serving.storage import with_prefix, without_prefix
+from ..storage.files import with_prefix, without_prefix
 from .step import make_step
 
 GPU_STEPS_PER_SYNC = 25
@@ -92,7 +92,8 @@ class Trainer:
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Everything that the next steps depend on."""
         tensors = {
-            _generator_name(rank): state for rank, state in enumerate(team.from_all(self._generator().get_state()))
+            _generator_name(rank): state
+            for rank, state in enumerate(distributed.all_gather(self._generator().get_state()))
         }
         for name in ("weights", "averages", "best"):
             tensors |= {f"{name}.{number}": tensor for number, tensor in enumerate(getattr(self, name))}
@@ -109,7 +110,7 @@ class Trainer:
         moments = {number: without_prefix(f"optimizer.{number}", tensors) for number in range(len(self.weights))}
         state = {number: {name: x.clone() for name, x in saved.items()} for number, saved in moments.items() if saved}
         self.step.optimizer.load_state_dict(self.step.optimizer.state_dict() | {"state": state})
-        self._generator().set_state(tensors[_generator_name(team.rank)])
+        self._generator().set_state(tensors[_generator_name(distributed.rank)])
 
     def _generator(self) -> torch.Generator:
         device = self.weights[0].device
@@ -135,7 +136,7 @@ class Trainer:
                 progress.steps += 1
                 decay = min(self.settings.averaging, progress.steps / (progress.steps + 9))
                 torch._foreach_lerp_(self.averages, self.weights, 1 - decay)
-            total += team.mean(torch.stack(losses).sum()).item()
+            total += distributed.mean(torch.stack(losses).sum()).item()
             if not math.isfinite(total):
                 break
             self.step_seconds.append((time.perf_counter() - started) / len(losses))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import bipcl_kernels as bk
-from bipcl.models.augmentations import disturb_histories, drop_edges, mirror_entries
-from bipcl.models.bipcl import Bipcl
+from bipcl.models.bipcl.augmentations import disturb_histories, drop_edges, mirror_entries
+from bipcl.models.bipcl.model import Bipcl
 from bipcl.training.step import Step, make_step
 from tests.recommender.test_bipcl_model import N_ITEMS, SPLIT, make_model
 from tests.support.logs import TINY

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 import torch
 
-from bipcl.bench import cases, steps
-from bipcl.bench.logs import Size, generate_log, generate_split
-from bipcl.bench.measure import extra_bytes
-from bipcl.bench.ops import bench_op
-from bipcl.bench.rivals import StaticPlainBipcl
-from bipcl.bench.tables import op_cells, step_cells
 from bipcl.cli import main
 from bipcl.data.graph import cooccurrence_graph
-from bipcl.models.plain_bipcl import PlainBipcl
+from bipcl.models.bipcl.reference import PlainBipcl
+from bipcl.tools.bench import cases, steps
+from bipcl.tools.bench.logs import Size, generate_log, generate_split
+from bipcl.tools.bench.measure import extra_bytes
+from bipcl.tools.bench.ops import bench_op
+from bipcl.tools.bench.rivals import StaticPlainBipcl
+from bipcl.tools.bench.tables import op_cells, step_cells
 from bipcl.training.capture import CaptureCheck
 from bipcl.training.step import Step
 from bipcl_kernels.perturb import fallback as perturb_fallback
@@ -70,7 +70,7 @@ def test_the_rival_that_can_be_captured_is_the_plain_model_and_reads_nothing():
 
 
 def test_the_command_starts_where_there_is_no_resource_module():
-    program = "import sys, psutil, torch; sys.modules['resource'] = None; import bipcl.bench.suite"
+    program = "import sys, psutil, torch; sys.modules['resource'] = None; import bipcl.tools.bench.suite"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from bipcl import Recommender
-from bipcl.data import links
 from bipcl.models.base import Histories
-from bipcl.serving.bonus import DECAY, Bonus
+from bipcl.scoring import links
+from bipcl.scoring.bonus import DECAY, Bonus
 from bipcl_kernels.topk_scores import fallback
 from tests.support.logs import TINY, as_events, repeating_walks, ring_walks, sequences
 from tests.support.ops import forget_plans

@@ -10,8 +10,8 @@ import torch
 from bipcl import Recommender
 from bipcl.models import layout
 from bipcl.models.base import Histories
-from bipcl.models.dsie import Dsie, DsieSettings
-from bipcl.models.plain_dsie import PlainDsie
+from bipcl.models.dsie.model import Dsie, DsieSettings
+from bipcl.models.dsie.reference import PlainDsie
 from bipcl.training.step import GraphedStep, Step
 from tests.recommender.test_bipcl_model import N_ITEMS, SPLIT, fake_gpu_step, take_gpu_route
 from tests.support.logs import as_events, ring_walks
@@ -90,13 +90,13 @@ def test_learns_and_survives_saving_and_an_update(dsie, folder, tmp_path):
 def test_interests_make_up_the_score(dsie):
     explanation = dsie.explain(user="u3")
     parts = explanation.intents.contribution
-    whole = parts.sum() if dsie.fitted.ranker.model.settings.global_scale else parts.max()
+    whole = parts.sum() if dsie.fitted.scorer.model.settings.global_scale else parts.max()
     assert len(parts) == 3 and whole == pytest.approx(explanation.score, abs=1e-5)
 
 
 @pytest.mark.parametrize("k", [7, 500])
 def test_lists_hold_each_items_best_score(dsie, k):
-    model, history = dsie.fitted.ranker.model, ["i4", "i50"]
+    model, history = dsie.fitted.scorer.model, ["i4", "i50"]
     codes = torch.tensor([dsie.fitted.known_items(history[::-1])], device=model.item_vectors.device)
     scores = (model.user_vectors(Histories(codes, codes >= 0)).view(-1, 16) @ model.item_vectors.T).amax(0)
     expected = pd.Series(scores.cpu(), dsie.fitted.events.item_ids).drop(history).nlargest(k)

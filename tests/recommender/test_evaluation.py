@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from bipcl.data.graph import cooccurrence_graph
 from bipcl.data.split import Holdout
 from bipcl.evaluation.metrics import evaluate, per_user
-from bipcl.evaluation.walk import WalkRanker
-from bipcl.serving import rankers
-from bipcl.serving.rankers import PopularRanker
+from bipcl.scoring import scorer
+from bipcl.scoring.baselines import WalkRanker
+from bipcl.scoring.scorer import PopularRanker
 from bipcl_kernels.topk_scores import fallback
 from tests.support.logs import sequences
 
@@ -50,8 +50,8 @@ def test_walk_follows_the_graph():
 
 
 def test_metrics_do_not_depend_on_chunk_sizes(trained, folder, monkeypatch):
-    monkeypatch.setattr(rankers, "ENCODED_PLACES", 20)
-    monkeypatch.setattr(rankers, "RANKED_PLACES", 50)
+    monkeypatch.setattr(scorer, "ENCODED_PLACES", 20)
+    monkeypatch.setattr(scorer, "RANKED_PLACES", 50)
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 3)
     monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
     assert trained.evaluate(folder)["test"] == trained.metrics["test"]

@@ -4,7 +4,7 @@ import torch
 
 from bipcl import InputError, Recommender
 from bipcl.models import MODELS
-from bipcl.models.plain_bipcl import PlainBipcl
+from bipcl.models.bipcl.reference import PlainBipcl
 from tests.support.logs import TINY, as_events, ring_walks, write_split_folder
 
 
@@ -13,7 +13,7 @@ def fit(data, **options):
 
 
 def weights(recommender):
-    return torch.cat([weight.flatten() for weight in recommender.fitted.ranker.model.parameters()])
+    return torch.cat([weight.flatten() for weight in recommender.fitted.scorer.model.parameters()])
 
 
 def test_learns_the_ring(trained):

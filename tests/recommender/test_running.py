@@ -27,7 +27,7 @@ def fit(data=EVENTS, settings=(), **options):
 
 
 def assert_same_weights(first, second):
-    torch.testing.assert_close(*(r.fitted.ranker.model.state_dict() for r in (first, second)), rtol=0, atol=0)
+    torch.testing.assert_close(*(r.fitted.scorer.model.state_dict() for r in (first, second)), rtol=0, atol=0)
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ def test_explanation_is_true_to_the_scores(trained, length):
         assert history[-1 - row.age] == row.item_id
         without = score([item for item in history if item != row.item_id], explanation.item_id)
         assert row.effect == pytest.approx(explanation.score - without, abs=1e-5)
-    ranker, (_, coded) = trained.fitted.ranker, trained.fitted.encode({"": history})
+    ranker, (_, coded) = trained.fitted.scorer, trained.fitted.encode({"": history})
     dot = (
         ranker.user_vectors(ranker.recent(coded))[0]
         @ ranker.model.item_vectors[trained.fitted.known_items([explanation.item_id])].T
@@ -56,7 +56,7 @@ def test_explanation_is_true_to_the_scores(trained, length):
 
 
 def test_intent_parts_sum_to_what_the_fusion_adds(trained):
-    model = trained.fitted.ranker.model
+    model = trained.fitted.scorer.model
     items = torch.tensor([[3, 4]], device=model.item_vectors.device)
     histories = Histories(items, items >= 0)
     x = model._encode(histories)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from bipcl import InputError, Recommender
-from bipcl.serving.storage import FORMAT_VERSION
+from bipcl.storage.files import FORMAT_VERSION
 from tests.support.logs import TINY, as_events, ring_walks
 
 FIXTURES = Path(__file__).parent / "saved_models"
@@ -33,7 +33,7 @@ def test_a_run_of_format_1_resumes_with_the_preset_of_its_day(tmp_path):
     for steps in (20, 30):
         run = Recommender(**settings, max_steps=steps).fit(as_events(ring_walks(30, 20)), out=tmp_path, resume=True)
         assert run.metrics["steps"] == steps and run.metrics["curve"][:1] == began["progress"]["curve"]
-        assert run.fitted.ranker.bonus is None
+        assert run.fitted.scorer.bonus is None
 
 
 @pytest.mark.parametrize("failing", ["tensors", "model.json"])

@@ -6,8 +6,8 @@ import torch
 
 from bipcl import Recommender
 from bipcl.cli import main
-from bipcl.studies import sweep
-from bipcl.studies.plots import spread_of
+from bipcl.tools import sweep
+from bipcl.tools.plots import spread_of
 from tests.support.logs import TINY
 
 SHORT = ["--max-steps", "5", "--device", "cpu", "--set", *(f"{name}={value}" for name, value in TINY.items())]

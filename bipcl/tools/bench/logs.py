@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
-from ..data.interactions import Interactions
-from ..data.sequences import Sequences
-from ..data.split import Split, split_by_users
+from ...data.interactions import Interactions
+from ...data.sequences import Sequences
+from ...data.split import Split, split_by_users
 
 
 class Size(NamedTuple):

@@ -8,8 +8,8 @@ import scipy.sparse
 import torch
 from numpy.typing import NDArray
 
-from .graph import onward_counts
-from .sequences import Sequences, stable_order
+from ..data.graph import onward_counts
+from ..data.sequences import Sequences, stable_order
 
 WINDOW = 10
 BACKWARD = 0.3

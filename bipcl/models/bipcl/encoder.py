@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import bipcl_kernels as bk
 
-from .layers import Dropout, LayerNorm, Linear
-from .layout import Layout
+from ..layers import Dropout, LayerNorm, Linear
+from ..layout import Layout
 
 
 class Block(nn.Module):

@@ -1,12 +1,11 @@
 """DSIE: dual-scale interest extraction with self-supervision.
 
 Numbers in brackets are the steps in docs/dsie.md. Every product with a weight matrix runs once, on the real tokens
-alone; the loss and its gradients are those of the padded form, which is in plain_dsie.py.
+alone; the loss and its gradients are those of the padded form, which is in reference.py.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,44 +13,11 @@ from torch import Tensor, nn
 
 import bipcl_kernels as bk
 
-from .. import team
-from ..settings import Settings, bounded
-from .base import Batch, Histories, Model
-from .layers import Dropout, LayerNorm, Linear
-from .layout import Layout, lay_out, token_capacity
-
-
-@dataclass(frozen=True)
-class DsieSettings(Settings):
-    dim: int = bounded(128, 1)
-    layers: int = bounded(3, 1)
-    interests: int = bounded(3, 1)
-    global_scale: bool = True
-    preference: Literal["positions", "heads"] = "positions"
-    agreement: Literal["dot", "cosine"] = "dot"
-    agreement_temperature: float = bounded(0.1, 1e-3)
-    dropout: float = bounded(0.0, 0, 1)
-    cosine: bool = False
-    temperature: float = bounded(1.0, 1e-3)
-    covariance_weight: float = bounded(0.4)
-    contrast_weight: float = bounded(0.1)
-
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"batch_size": 128, "learning_rate": 0.001, "patience": 20},
-    "default": {
-        "links": 128,
-        "horizon": 5,
-        "negatives": 4,
-        "learning_rate": 0.003,
-        "weight_decay": 0.1,
-        "dropout": 0.5,
-        "cosine": True,
-        "temperature": 0.14,
-        "patience": 5,
-        "least_gain": 0.005,
-    },
-}
+from ... import distributed
+from ..base import Batch, Histories, Model
+from ..layers import Dropout, LayerNorm, Linear
+from ..layout import Layout, lay_out, token_capacity
+from .settings import PRESETS, DsieSettings
 
 
 class Reading(NamedTuple):
@@ -111,7 +77,7 @@ class Dsie(Model):
         loss = bk.sampled_softmax(users.to(dtype), positives, others, s.temperature, **ids)
         if contrasts and reading.preferences is not None:
             g, g_shuffled = reading.preferences.unbind(1)
-            g_other = team.own_rows(team.joined_rows(g).roll(1, 0))
+            g_other = distributed.own_rows(distributed.all_rows(g).roll(1, 0))
             loss = loss + s.contrast_weight * F.softplus((g * (g_other - g_shuffled)).sum(1)).mean()  # (3)
         return loss + s.covariance_weight * self._covariance()  # (9)
 

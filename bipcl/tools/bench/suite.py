@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..data.sources import load_split
-from ..errors import unknown_name
+from ...data.sources import load_split
+from ...errors import unknown_name
 from .cases import CASES
 from .logs import PAPER_SIZES, SIZES, generate_split
 from .measure import describe_machine, peak_bandwidth, peak_flops, usable_dtypes

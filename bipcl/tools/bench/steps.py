@@ -8,18 +8,18 @@ import torch
 
 from bipcl_kernels.topk_scores import reference
 
-from ..data.sequences import Sequences
-from ..data.split import Split
-from ..evaluation.metrics import evaluate
-from ..models import MODELS
-from ..models.base import Histories, Model
-from ..serving.rankers import ModelRanker, PopularRanker, Ranking
-from ..training.step import WARM_UP_STEPS, Step, make_step
+from ...data.sequences import Sequences
+from ...data.split import Split
+from ...evaluation.metrics import evaluate
+from ...models import MODELS
+from ...models.base import Histories, Model
+from ...scoring.scorer import PopularRanker, Ranking, Scorer
+from ...training.step import WARM_UP_STEPS, Step, make_step
 from .measure import Work, describe_error, peak_process_bytes, race, seconds_of
 from .rivals import PLAIN_MODELS, STATIC_MODELS, rival_step, rivals_on
 
 
-class PlainRanker(ModelRanker):
+class PlainRanker(Scorer):
     """Scores the whole catalogue for 256 users at a time, as the paper's protocol is usually coded."""
 
     @torch.inference_mode()
@@ -42,7 +42,7 @@ def bench_step(
     model = fast_type(n_items, settings).to(device)
     prepare_seconds = seconds_of(lambda: model.prepare(split.train), device)
     step = _warmed(make_step(model, split.train), WARM_UP_STEPS + 2)
-    test_seconds = {"bipcl": _steady_seconds(_test_of(model, ModelRanker, split), device)}
+    test_seconds = {"bipcl": _steady_seconds(_test_of(model, Scorer, split), device)}
     process_gib = peak_process_bytes() / 2**30
 
     def like_the_model(model_type: type[Model], precision: Any = "float32") -> Model:
@@ -93,7 +93,7 @@ def _warmed(step: Step, least: int) -> Step:
     return step
 
 
-def _test_of(model: Model, ranker_type: type[ModelRanker], split: Split) -> Work:
+def _test_of(model: Model, ranker_type: type[Scorer], split: Split) -> Work:
     ranker = ranker_type(model, PopularRanker.of(split.train, model.n_items))
 
     def test() -> None:

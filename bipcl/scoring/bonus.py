@@ -8,9 +8,9 @@ adds `link · share · strength` to the items that it links to, and `repeat + re
 import torch
 from torch import Tensor, nn
 
-from ..data.links import strongest_links
 from ..data.sequences import Sequences
 from ..models.base import Histories
+from .links import strongest_links
 
 DECAY = 0.85
 TERMS = ("link", "repeat", "recent")

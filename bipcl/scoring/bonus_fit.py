@@ -8,10 +8,10 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from .. import team
+from .. import distributed
 from ..data.split import Holdout
-from ..serving.bonus import describe_events
-from ..serving.rankers import ModelRanker
+from .bonus import describe_events
+from .scorer import Scorer
 
 USERS, CANDIDATES = 2500, 200
 SCOUTING = (1.0, 1.0, 4.0)
@@ -22,7 +22,7 @@ BOUNDS = [(0.05, None), (0, None), (None, None), (None, None)]
 
 
 @torch.no_grad()
-def fit_bonus(ranker: ModelRanker, valid: Holdout) -> None:
+def fit_bonus(ranker: Scorer, valid: Holdout) -> None:
     if ranker.bonus is None:
         return
     weights, valid = ranker.bonus.weights, valid.take(np.flatnonzero(valid.histories.lengths)).sample(USERS)
@@ -32,7 +32,7 @@ def fit_bonus(ranker: ModelRanker, valid: Holdout) -> None:
     users, vectors = ranker.user_vectors(ranker.recent(valid.histories)), ranker.model.item_vectors
     spread = (users[:256, 0] @ vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
     weights.copy_(spread * torch.tensor(SCOUTING))
-    scores, candidates = ranker.rank_together(valid.histories, CANDIDATES, filter_seen=False)
+    scores, candidates = ranker.rank_distributed(valid.histories, CANDIDATES, filter_seen=False)
     credit = valid.hits(candidates) / valid.target_counts[:, None]
 
     hit = np.flatnonzero(credit.any(1))
@@ -45,7 +45,7 @@ def fit_bonus(ranker: ModelRanker, valid: Holdout) -> None:
         repeat, recent = (is_own @ torch.stack(describe_events(histories), dim=2)).unbind(2)
         link = (scores_hit / spread - dots - SCOUTING[1] * repeat - SCOUTING[2] * recent) / SCOUTING[0]
         fitted = _regress(torch.stack([dots, link, repeat, recent]).cpu(), torch.from_numpy(credit[hit]))
-    team.as_on_first(weights.copy_(torch.from_numpy(spread * fitted[1:] / fitted[0])))
+    distributed.broadcast(weights.copy_(torch.from_numpy(spread * fitted[1:] / fitted[0])))
 
 
 def _regress(features: Tensor, credit: Tensor) -> np.ndarray:

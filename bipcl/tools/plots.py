@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..data.split import Holdout, history_lengths
 from ..errors import InputError, import_extra
-from ..serving.fitted import Fitted
-from ..serving.storage import replacing
+from ..scoring.fitted import Fitted
+from ..storage.files import replacing
 
 SHOWN_ITEMS = 1500
 CONCENTRATION = 50
@@ -26,7 +26,7 @@ def plot_intents(models: dict[str, Fitted], path: Path) -> None:
     figure, grid = _new_figure(path, (7, 4)), np.linspace(-np.pi, np.pi, 361)
     axes = figure.subplots()
     for name, fitted in models.items():
-        vectors = fitted.ranker.model.item_intent_vectors()
+        vectors = fitted.scorer.model.item_intent_vectors()
         if not vectors.any():
             raise InputError(f"The model in {name} was trained without intents.")
         angles, uniformity = spread_of(vectors[_some_items(fitted)].cpu())
@@ -56,14 +56,14 @@ def plot_user(fitted: Fitted, user: Hashable, k: int, path: Path) -> None:
     if not len(case := Holdout.cut(events, cut, events.lengths)):
         raise InputError(f"User {user!r} has fewer than two events that the model knows.")
     history, targets = (
-        case.histories.items[-fitted.ranker.model.settings.max_history :],
+        case.histories.items[-fitted.scorer.model.settings.max_history :],
         case.targets.items[:SHOWN_ITEMS],
     )
-    listed = fitted.ranker.rank(case.histories, k, fitted.filter_seen)[1][0]
+    listed = fitted.scorer.rank(case.histories, k, fitted.filter_seen)[1][0]
     listed = listed[listed >= 0]
     items = np.unique(np.concatenate([history, targets, listed, _some_items(fitted)]))
     tsne = import_extra("sklearn.manifold", "plots").TSNE(perplexity=min(30, len(items) - 1), random_state=0)
-    points = tsne.fit_transform(F.normalize(fitted.ranker.model.item_vectors[items], dim=1).cpu().numpy())
+    points = tsne.fit_transform(F.normalize(fitted.scorer.model.item_vectors[items], dim=1).cpu().numpy())
 
     def at(chosen: np.ndarray) -> np.ndarray:
         return points[np.searchsorted(items, chosen)].T
@@ -84,7 +84,7 @@ def plot_user(fitted: Fitted, user: Hashable, k: int, path: Path) -> None:
 
 
 def _some_items(fitted: Fitted) -> np.ndarray:
-    return np.random.default_rng(0).permutation(fitted.ranker.model.n_items)[:SHOWN_ITEMS]
+    return np.random.default_rng(0).permutation(fitted.scorer.model.n_items)[:SHOWN_ITEMS]
 
 
 def _new_figure(path: Path, size: tuple[float, float]) -> Any:

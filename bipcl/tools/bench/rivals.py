@@ -9,11 +9,11 @@ from torch import Tensor
 
 from bipcl_kernels.precision import has_fast_bfloat16
 
-from ..data.sequences import Sequences
-from ..models.base import Batch, Model
-from ..models.plain_bipcl import PlainBipcl
-from ..models.plain_dsie import PlainDsie
-from ..training.step import WARM_UP_STEPS, GraphedStep, Objective, Step
+from ...data.sequences import Sequences
+from ...models.base import Batch, Model
+from ...models.bipcl.reference import PlainBipcl
+from ...models.dsie.reference import PlainDsie
+from ...training.step import WARM_UP_STEPS, GraphedStep, Objective, Step
 
 
 class _SparseProduct(torch.autograd.Function):

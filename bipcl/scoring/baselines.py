@@ -8,7 +8,7 @@ import bipcl_kernels as bk
 from ..data.graph import cooccurrence_graph
 from ..data.sequences import Sequences
 from ..models.base import Histories
-from ..serving.rankers import Ranker, Ranking
+from .scorer import Ranker, Ranking
 
 WINDOW, STARTS, DECAY, WALKERS = 5, 20, 0.8, 64
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from ..data.sequences import Sequences
 from ..data.split import Holdout
-from ..serving.rankers import ModelRanker, PopularRanker
+from ..scoring.baselines import WalkRanker
+from ..scoring.scorer import PopularRanker, Scorer
 from .metrics import evaluate
-from .walk import WalkRanker
 
 OF_SAVED_MODEL = "These figures belong to the saved model."
 
@@ -14,7 +14,7 @@ WALK_USERS = 5000
 """The walk costs two passes over the graph for every 64 users, so it is judged on a sample of no more than this."""
 
 
-def judge(ranker: ModelRanker, train: Sequences, parts: dict[str, Holdout], filter_seen: bool) -> dict[str, Any]:
+def judge(ranker: Scorer, train: Sequences, parts: dict[str, Holdout], filter_seen: bool) -> dict[str, Any]:
     """The baselines learn from `train`. Parts without users are skipped."""
     n_items, parts = ranker.model.n_items, {name: part for name, part in parts.items() if len(part)}
     if not parts:

@@ -1,4 +1,4 @@
-"""The processes that train one model together. Outside `joined`, a process is a team of one."""
+"""The processes that train one model together. Outside `process_group`, the world size is 1."""
 
 import contextlib
 import gc
@@ -16,13 +16,13 @@ from .devices import choose_device
 
 T = TypeVar("T")
 
-rank, size = 0, 1
+rank, world_size = 0, 1
 
 
 @contextlib.contextmanager
-def joined(device_name: str | None) -> Iterator[str]:
+def process_group(device_name: str | None) -> Iterator[str]:
     """Joins the processes that torchrun has started, and yields the name of this one's device."""
-    global rank, size
+    global rank, world_size
     device = choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device := choose_device(f"cuda:{os.environ['LOCAL_RANK']}"))
@@ -30,45 +30,45 @@ def joined(device_name: str | None) -> Iterator[str]:
     # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=own_rank, world_size=count)
-    rank, size = own_rank, count
+    rank, world_size = own_rank, count
     try:
         yield str(device)
     finally:
-        rank, size = 0, 1
+        rank, world_size = 0, 1
         gc.collect()  # If a dead model still held the group, its threads would abort the process at exit.
         dist.destroy_process_group()
 
 
-def from_first(compute: Callable[[], T]) -> T:
+def from_rank_0(compute: Callable[[], T]) -> T:
     """Only the first process computes; all get its result."""
     box: list[Any] = [compute() if rank == 0 else None]
-    if size > 1:
+    if world_size > 1:
         dist.broadcast_object_list(box)
     return box[0]
 
 
-def from_all(own: T) -> list[T]:
-    values = [own] * size
-    if size > 1:
+def all_gather(own: T) -> list[T]:
+    values = [own] * world_size
+    if world_size > 1:
         dist.all_gather_object(values, own)
     return values
 
 
-def as_on_first(x: Tensor) -> Tensor:
-    """In place."""
-    if size > 1:
+def broadcast(x: Tensor) -> Tensor:
+    """Overwrites x with that of rank 0."""
+    if world_size > 1:
         dist.broadcast(x, 0)
     return x
 
 
 def mean(x: Tensor) -> Tensor:
-    return x if size == 1 else joined_rows(x[None]).mean(0)
+    return x if world_size == 1 else all_rows(x[None]).mean(0)
 
 
-def joined_rows(x: Tensor) -> Tensor:
+def all_rows(x: Tensor) -> Tensor:
     """Every process's rows, in the order of the processes. Gradients flow back to where a row came from."""
-    return x if size == 1 else gather_rows(x).roll(rank * len(x), 0)
+    return x if world_size == 1 else gather_rows(x).roll(rank * len(x), 0)
 
 
 def own_rows(x: Tensor) -> Tensor:
-    return x if size == 1 else x.chunk(size)[rank]
+    return x if world_size == 1 else x.chunk(world_size)[rank]

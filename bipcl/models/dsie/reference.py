@@ -8,8 +8,8 @@ from torch import Tensor
 
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 
-from .base import Batch, Histories
-from .dsie import Dsie
+from ..base import Batch, Histories
+from .model import Dsie
 
 
 class PlainDsie(Dsie):

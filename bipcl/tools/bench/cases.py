@@ -24,7 +24,7 @@ from bipcl_kernels.ragged_attention.reference import ragged_attention
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 from bipcl_kernels.topk_scores.reference import topk_scores
 
-from ..data.graph import cooccurrence_graph
+from ...data.graph import cooccurrence_graph
 from .logs import SIZES, generate_split
 
 OURS = "bipcl"

@@ -20,8 +20,8 @@ from ..data.sources import events_of, load_split
 from ..data.split import Split
 from ..errors import InputError
 from ..evaluation.metrics import CUTOFFS, per_user, summarize
-from ..serving.storage import replacing, write_atomically
-from ..training.fitting import Recipe, fit
+from ..storage.files import replacing, write_atomically
+from ..training.fit import Recipe, fit
 
 Variants = dict[str, dict[str, Any]]
 PARTS = ("valid", "test")
@@ -90,7 +90,7 @@ def _train(recipe: Recipe, split: Split, file: Path) -> None:
     split, figures = split.in_catalogue(fitted.events.item_ids), fitted.metrics
     results = {name: figures[name] for name in ("best_step", "train_seconds")}
     for part, holdout in zip(PARTS, (split.valid, split.test), strict=True):
-        _, lists = fitted.ranker.rank(holdout.histories, max(CUTOFFS), figures["filter_seen"])
+        _, lists = fitted.scorer.rank(holdout.histories, max(CUTOFFS), figures["filter_seen"])
         results |= {f"{part} {name}": values for name, values in per_user(lists, holdout, CUTOFFS).items()}
     with replacing(file) as target:
         np.savez_compressed(target, **results)

@@ -15,9 +15,9 @@ from ..data.interactions import Interactions, positions_in
 from ..data.sequences import Integers, Sequences
 from ..errors import InputError, unknown_name
 from ..models import MODELS
+from ..storage.files import damaged, load_model, save_model, with_prefix, without_prefix
 from .bonus import Bonus
-from .rankers import ModelRanker, PopularRanker
-from .storage import damaged, load_model, save_model, with_prefix, without_prefix
+from .scorer import PopularRanker, Scorer
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Fitted:
     model_name: str
     preset: str
     seed: int
-    ranker: ModelRanker
+    scorer: Scorer
     events: Interactions
     """Every known user's history. Its item ids are the model's catalogue."""
     learnt_counts: Integers
@@ -77,7 +77,7 @@ class Fitted:
         return {str(item): code for code, item in enumerate(self.events.item_ids.tolist())}
 
     def save(self, folder: Path) -> None:
-        model, sequences = self.ranker.model, self.events.sequences
+        model, sequences = self.scorer.model, self.events.sequences
         description = {
             "model": self.model_name,
             "preset": self.preset,
@@ -89,14 +89,14 @@ class Fitted:
             "user_ids": self.events.user_ids.tolist(),
         }
         arrays = {
-            "popularity": self.ranker.popular.counts,
+            "popularity": self.scorer.popular.counts,
             "items": sequences.items,
             "offsets": sequences.offsets,
             "learnt": self.learnt_counts,
         }
         tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
-        if self.ranker.bonus is not None:
-            tensors |= with_prefix("bonus", self.ranker.bonus.state_dict())
+        if self.scorer.bonus is not None:
+            tensors |= with_prefix("bonus", self.scorer.bonus.state_dict())
         save_model(folder, description, tensors | with_prefix("model", model.state_dict()))
 
     @classmethod
@@ -113,7 +113,7 @@ class Fitted:
             sequences = Sequences(arrays["items"], arrays["offsets"])
             events = Interactions(pd.Index(saved["user_ids"]), pd.Index(saved["item_ids"]), sequences)
             bonus = Bonus(**without_prefix("bonus", tensors)).to(device) if model.settings.links else None
-            parts = (ModelRanker(model, PopularRanker(arrays["popularity"]), bonus), events, arrays["learnt"])
+            parts = (Scorer(model, PopularRanker(arrays["popularity"]), bonus), events, arrays["learnt"])
             fitted = cls(saved["model"], saved["preset"], saved["seed"], *parts, saved["filter_seen"], saved["metrics"])
         except (KeyError, TypeError, RuntimeError) as error:
             raise damaged(folder, error) from error

@@ -3,16 +3,16 @@
 from typing import Any
 
 from ..data.interactions import Interactions
-from ..data.newer import aligned, unlearnt
+from ..data.merging import aligned, unlearnt
 from ..data.sources import events_of, load_split
 from ..data.split import Split
 from ..errors import InputError
-from ..serving.fitted import Fitted
-from .judge import OF_SAVED_MODEL, judge
+from ..scoring.fitted import Fitted
+from .results import OF_SAVED_MODEL, judge
 
 
 def judge_saved(fitted: Fitted, data: Interactions | Split, filter_seen: bool | None) -> dict[str, Any]:
-    settings, run = fitted.ranker.model.settings, fitted.metrics
+    settings, run = fitted.scorer.model.settings, fitted.metrics
     whole = load_split(data, settings.split)
     split = whole.in_catalogue(fitted.events.item_ids)
     if len(split.events) == 0:
@@ -38,4 +38,4 @@ def judge_saved(fitted: Fitted, data: Interactions | Split, filter_seen: bool | 
     note = OF_SAVED_MODEL
     if skipped := len(split.valid) + len(split.test) - sum(map(len, parts.values())):
         note += f" {skipped:,} held-out cases are left out, because it has learnt their events."
-    return {"model": fitted.model_name, "figures_of": note} | judge(fitted.ranker, split.train, parts, filter_seen)
+    return {"model": fitted.model_name, "figures_of": note} | judge(fitted.scorer, split.train, parts, filter_seen)

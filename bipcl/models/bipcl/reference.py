@@ -15,9 +15,9 @@ from bipcl_kernels.perturb.reference import perturb
 from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 
-from .base import Batch, Histories
-from .bipcl import Bipcl
+from ..base import Batch, Histories
 from .encoder import Block
+from .model import Bipcl
 
 
 class PlainBipcl(Bipcl):

@@ -10,24 +10,24 @@ from typing import Any
 import pandas as pd
 import torch
 
-from .. import team
+from .. import distributed
 from ..data.interactions import Interactions, positions_in
-from ..data.newer import first_new_events, whole_log
+from ..data.merging import first_new_events, whole_log
 from ..data.sequences import Sequences
 from ..data.sources import events_of, load_split
 from ..data.split import Holdout, Split, catalogue_of
 from ..errors import InputError
-from ..evaluation.judge import OF_SAVED_MODEL, judge
 from ..evaluation.metrics import recall
+from ..evaluation.results import OF_SAVED_MODEL, judge
 from ..models import MODELS
 from ..models.base import Model
-from ..serving.bonus import TERMS, Bonus
-from ..serving.fitted import Fitted
-from ..serving.rankers import ModelRanker, PopularRanker
+from ..scoring.bonus import TERMS, Bonus
+from ..scoring.bonus_fit import fit_bonus
+from ..scoring.fitted import Fitted
+from ..scoring.scorer import PopularRanker, Scorer
 from ..settings import Settings
-from .blending import fit_bonus
+from ..storage.run_folder import RunFolder
 from .memory import check_memory
-from .run_folder import RunFolder
 from .trainer import Trainer
 
 VALIDATION_USERS = 5000
@@ -56,7 +56,7 @@ class Recipe:
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
         """The caller's random numbers go on afterwards as if nothing had been drawn."""
-        gpus, seed = range(torch.cuda.device_count()), (self.seed + team.rank * RANK_SEED_STEP) % 2**63
+        gpus, seed = range(torch.cuda.device_count()), (self.seed + distributed.rank * RANK_SEED_STEP) % 2**63
         with torch.random.fork_rng(gpus if self.device.type == "cuda" else []), torch.enable_grad():
             torch.default_generator.manual_seed(seed)
             if self.device.type == "cuda":
@@ -82,8 +82,8 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
     served_choices = _filter_choices(settings, valid)
     judged_choices = [False] if split.keeps_seen(settings.seen) else served_choices
 
-    def blended(model: Model) -> ModelRanker:
-        fit_bonus(ranker := ModelRanker(model, popular, bonus), valid)
+    def blended(model: Model) -> Scorer:
+        fit_bonus(ranker := Scorer(model, popular, bonus), valid)
         return ranker
 
     def validate(model: Model) -> float:
@@ -100,7 +100,7 @@ def fit(recipe: Recipe, data: Interactions | Split, folder: RunFolder | None, sh
                 "model": recipe.model_name,
                 "seed": recipe.seed,
                 "device": recipe.device.type,
-                "processes": team.size,
+                "processes": distributed.world_size,
             }
             identity |= {"data": description["fingerprint"], "held_out": split.fingerprint()}
             folder.start(trainer, identity | vars(settings))
@@ -130,13 +130,13 @@ def update(
 ) -> Fitted:
     """Nothing is held out, since the model has learnt most of it. The new events judge the old model instead."""
     events = whole_log(old.events, log, append)
-    check_memory(type(old.ranker.model), old.ranker.model.settings, events, recipe.device)
+    check_memory(type(old.scorer.model), old.scorer.model.settings, events, recipe.device)
     codes = positions_in(old.events.item_ids, events.item_ids)
     unseen = {"test": first_new_events(old.events, events).recoded(codes)}
-    figures = judge(old.ranker, old.learnt_events().sequences, unseen, old.filter_seen)
+    figures = judge(old.scorer, old.learnt_events().sequences, unseen, old.filter_seen)
     fitted, run = _continue(recipe, old, events, steps or _catch_up_steps(old), "updating", show_progress)
     origin = {"data": describe_data(events), "split": "new events", "best_step": old.metrics["best_step"]}
-    fitted.metrics = figures | run | origin | _describe_bonus(fitted.ranker) | {"figures_of": OF_MODEL_BEFORE_UPDATE}
+    fitted.metrics = figures | run | origin | _describe_bonus(fitted.scorer) | {"figures_of": OF_MODEL_BEFORE_UPDATE}
     return fitted
 
 
@@ -151,14 +151,14 @@ def _continue(
     item_ids = catalogue_of(events.sequences, events.item_ids)
     events = Interactions(events.user_ids, item_ids, events.sequences.recoded(item_ids.get_indexer(events.item_ids)))
     with recipe.seeded():
-        model = recipe.new_model(old.ranker.model.settings, events)
+        model = recipe.new_model(old.scorer.model.settings, events)
         _inherit(model, item_ids, old)
         trainer = Trainer(model, events.sequences, show_progress)
         model = trainer.run_for(steps, title)
-    if (bonus := _bonus_for(model, events.sequences)) and old.ranker.bonus:
-        bonus.weights.copy_(old.ranker.bonus.weights)
-    ranker = ModelRanker(model, PopularRanker.of(events.sequences, len(item_ids)), bonus)
-    fitted = dataclasses.replace(old, ranker=ranker, events=events, learnt_counts=events.sequences.lengths)
+    if (bonus := _bonus_for(model, events.sequences)) and old.scorer.bonus:
+        bonus.weights.copy_(old.scorer.bonus.weights)
+    ranker = Scorer(model, PopularRanker.of(events.sequences, len(item_ids)), bonus)
+    fitted = dataclasses.replace(old, scorer=ranker, events=events, learnt_counts=events.sequences.lengths)
     return fitted, _describe_run(recipe, trainer)
 
 
@@ -171,14 +171,14 @@ def _bonus_for(model: Model, train: Sequences) -> Bonus | None:
 def _inherit(model: Model, item_ids: pd.Index, old: Fitted) -> None:
     """Copies the old weights. New items keep their fresh rows, and the graph soon places them."""
     rows = torch.as_tensor(positions_in(old.events.item_ids, item_ids), device=model.item_vectors.device)
-    for (name, weight), previous in zip(model.named_parameters(), old.ranker.model.parameters(), strict=True):
+    for (name, weight), previous in zip(model.named_parameters(), old.scorer.model.parameters(), strict=True):
         weight.copy_(
             torch.where(rows[:, None] >= 0, previous[rows], weight) if name in model.item_weights else previous
         )
 
 
 def _catch_up_steps(fitted: Fitted) -> int:
-    settings = fitted.ranker.model.settings
+    settings = fitted.scorer.model.settings
     return min(settings.max_steps, max(settings.validate_every, fitted.metrics["best_step"] // 10))
 
 
@@ -187,7 +187,7 @@ def _describe_run(recipe: Recipe, trainer: Trainer) -> dict[str, Any]:
     return {"model": recipe.model_name, "device": str(recipe.device), "precision": precision} | vars(trainer.progress)
 
 
-def _describe_bonus(ranker: ModelRanker) -> dict[str, Any]:
+def _describe_bonus(ranker: Scorer) -> dict[str, Any]:
     return {"bonus_weights": dict(zip(TERMS, ranker.bonus.weights.tolist(), strict=True))} if ranker.bonus else {}
 
 

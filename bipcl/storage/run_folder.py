@@ -1,6 +1,6 @@
 """The folder of a run: who may write to it, its checkpoint, and its TensorBoard log.
 
-In a team, only the first process touches the folder.
+With several processes, only the first process touches the folder.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ from typing import Any
 
 import filelock
 
-from .. import team
+from .. import distributed
 from ..errors import InputError, import_extra
-from ..serving.storage import DESCRIPTION, FORMAT_VERSION, damaged, load_description, load_model, save_model
 from ..settings import Settings
-from .trainer import Trainer
+from ..training.trainer import Trainer
+from .files import DESCRIPTION, FORMAT_VERSION, damaged, load_description, load_model, save_model
 
 EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph"}
 """The settings that a resumed run may change, since the steps so far did not depend on them."""
@@ -54,7 +54,7 @@ class RunFolder:
 
     def inherited_settings(self, settings_type: type[Settings]) -> dict[str, Any]:
         """Presets change between formats, so a run begun under an earlier one goes on with the settings it had."""
-        saved = team.from_first(lambda: load_description(self.checkpoint) if self._is_resuming() else {})
+        saved = distributed.from_rank_0(lambda: load_description(self.checkpoint) if self._is_resuming() else {})
         if (begun_in := saved.get("begun_in_format", saved.get("format_version"))) in (None, FORMAT_VERSION):
             return {}
         self.begun_in, began, defaults = begun_in, saved.get("identity", {}), vars(settings_type())
@@ -66,7 +66,7 @@ class RunFolder:
     def start(self, trainer: Trainer, identity: dict[str, Any]) -> None:
         """Restores the checkpoint, or writes a first one. `identity` is all that tells one run from another."""
         self.identity = {name: value for name, value in identity.items() if name not in EXTENDABLE}
-        checkpoint = team.from_first(lambda: load_model(self.checkpoint) if self._is_resuming() else None)
+        checkpoint = distributed.from_rank_0(lambda: load_model(self.checkpoint) if self._is_resuming() else None)
         if checkpoint is None:
             self._save(trainer)
             return
@@ -103,5 +103,5 @@ class RunFolder:
     def _save(self, trainer: Trainer) -> None:
         progress, tensors = trainer.state()
         description = {"begun_in_format": self.begun_in, "identity": self.identity, "progress": progress}
-        if team.rank == 0:
+        if distributed.rank == 0:
             save_model(self.checkpoint, description, tensors)

@@ -1,12 +1,11 @@
 """BIPCL: bilateral intent-enhanced sequential recommendation with perturbation-based contrastive learning.
 
 Numbers in brackets are the paper's equations. A step computes only the rows that its batch touches; the loss and
-its gradients are those of the paper's form, which is in plain_bipcl.py.
+its gradients are those of the paper's form, which is in reference.py.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,73 +13,14 @@ from torch import Tensor, nn
 
 import bipcl_kernels as bk
 
-from .. import team
-from ..data.graph import cooccurrence_graph
-from ..data.sequences import Sequences
-from ..errors import InputError
-from ..settings import Settings, bounded
+from ... import distributed
+from ...data.graph import cooccurrence_graph
+from ...data.sequences import Sequences
+from ..base import Batch, Histories, Model
+from ..layout import Layout, distinct_items, first_places, lay_out, token_capacity
 from .augmentations import disturb_histories, drop_edges, mirror_entries
-from .base import Batch, Histories, Model
 from .encoder import Encoder
-from .layout import Layout, distinct_items, first_places, lay_out, token_capacity
-
-
-@dataclass(frozen=True)
-class BipclSettings(Settings):
-    dim: int = bounded(64, 1)
-    window: int = bounded(5, 1)
-    hops: int = bounded(2)
-    intents: int = bounded(256, 1)
-    prototype_scale: float = bounded(0.1)
-    blocks: int = bounded(1)
-    heads: int = bounded(4, 1)
-    feed_forward: int = bounded(256, 1)
-    norm: Literal["pre", "post"] = "pre"
-    dropout: float = bounded(0.2, 0, 1)
-    pooling: bool = True
-    fusion: Literal["gate", "sum", "none"] = "gate"
-    cosine: bool = False
-    temperature: float = bounded(1.0, 1e-3)
-    contrast_weight: float = bounded(50.0)
-    contrast_temperature: float = bounded(0.2, 1e-3)
-    contrast_batch: int = bounded(256, 1)
-    contrast_levels: Literal["both", "final", "intent"] = "both"
-    augmentation: Literal["noise", "graph", "sequence"] = "noise"
-    epsilon: float = bounded(0.1)
-    augmented_share: float = bounded(0.2, 0, 1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.dim % self.heads:
-            raise InputError(f"The setting dim ({self.dim}) must be a multiple of heads ({self.heads}).")
-        if self.fusion == "none" and self.contrast_levels == "intent":
-            raise InputError("With fusion=none there are no intents, so contrast_levels cannot be intent.")
-
-
-PAPER_SETTINGS: dict[int, dict[str, Any]] = {
-    12_101: {"window": 3},  # Beauty
-    14_142: {},  # Yelp
-    81_635: {"blocks": 2, "intents": 512},  # RetailRocket
-    174_605: {"blocks": 2, "intents": 512},  # Gowalla
-    367_982: {"blocks": 2, "intents": 512, "negatives": 50},  # Amazon Books
-}
-"""What the paper sets for each of its data sets, by number of items."""
-
-DEFAULT_SETTINGS = {
-    "links": 128,
-    "cosine": True,
-    "temperature": 0.1,
-    "horizon": 5,
-    "negatives": 4,
-    "intents": 64,
-    "feed_forward": 64,
-    "dropout": 0.3,
-    "contrast_weight": 10.0,
-    "contrast_batch": 32,
-    "weight_decay": 0.1,
-    "patience": 8,
-    "least_gain": 0.005,
-}
+from .settings import DEFAULT_SETTINGS, BipclSettings, paper_settings
 
 LEVELS = {"both": slice(None), "final": slice(0, None, 2), "intent": slice(1, None, 2)}
 """Which of the contrasted pairs count: the users' h and z, then the targets' h and z."""
@@ -116,10 +56,7 @@ class Bipcl(Model):
 
     @classmethod
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
-        nearest = min(PAPER_SETTINGS, key=lambda size: abs(math.log(size / n_items)))
-        return super().preset(name, n_items) | (
-            {"norm": "post", "prototype_scale": 0.5} | PAPER_SETTINGS[nearest] if name == "paper" else DEFAULT_SETTINGS
-        )
+        return super().preset(name, n_items) | (paper_settings(n_items) if name == "paper" else DEFAULT_SETTINGS)
 
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)
@@ -129,7 +66,7 @@ class Bipcl(Model):
     def loss(self, batch: Batch, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
         """`noise`, [2, items, d], stands in for the views' random draw."""
         s, size = self.settings, len(batch.targets)
-        viewed = min(math.ceil(s.contrast_batch / team.size), size) if s.contrast_weight else 0
+        viewed = min(math.ceil(s.contrast_batch / distributed.world_size), size) if s.contrast_weight else 0
         histories, targets = batch.histories, batch.targets
 
         items = torch.cat([targets[:, None], histories.items * histories.present], dim=1)
@@ -154,18 +91,18 @@ class Bipcl(Model):
         users, positives, negatives = map(self._for_scoring, (clean_users, clean_targets, negatives))
         ids: dict[str, Any] = {"positive_ids": targets, "negative_ids": batch.negatives}
         loss = bk.sampled_softmax(users, positives, negatives, s.temperature, **ids, reduction="sum")  # (12, 13)
-        loss = loss * team.size
+        loss = loss * distributed.world_size
         if not viewed:
             return loss
         user_intents, target_intents = (z[size : size + 2 * viewed].chunk(2) for z in (user_z, item_z))
         first, second = map(torch.stack, zip(user_views, user_intents, target_views, target_intents, strict=True))
         # On the item side, a target that occurs twice counts once.
-        firsts = first_places(team.joined_rows(targets[:viewed]), self.n_items)
-        is_first = team.own_rows(firsts == torch.arange(len(firsts), device=targets.device))
+        firsts = first_places(distributed.all_rows(targets[:viewed]), self.n_items)
+        is_first = distributed.own_rows(firsts == torch.arange(len(firsts), device=targets.device))
         every_user = torch.ones_like(is_first)
         valid = torch.stack([every_user, every_user, is_first, is_first])
         levels = LEVELS["final" if s.fusion == "none" else s.contrast_levels]
-        options: dict[str, Any] = {"valid": valid[levels], "gather": team.size > 1}
+        options: dict[str, Any] = {"valid": valid[levels], "gather": distributed.world_size > 1}
         contrast = bk.info_nce(first[levels], second[levels], s.contrast_temperature, **options)  # (15, 16)
         return loss + s.contrast_weight * contrast.sum()  # (17)
 

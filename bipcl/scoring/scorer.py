@@ -10,7 +10,7 @@ from torch import Tensor
 
 import bipcl_kernels as bk
 
-from .. import team
+from .. import distributed
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
 from .bonus import Bonus
@@ -28,12 +28,12 @@ class Ranker(ABC):
     @abstractmethod
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking: ...
 
-    def rank_together(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        """Each process of the team ranks its share, and all get every list."""
-        if team.size == 1 or len(histories) < team.size:
-            return team.from_first(lambda: self.rank(histories, k, filter_seen))
-        share = histories.take(np.array_split(np.arange(len(histories)), team.size)[team.rank])
-        scores, items = zip(*team.from_all(self.rank(share, k, filter_seen)), strict=True)
+    def rank_distributed(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        """Each process ranks its share, and all get every list."""
+        if distributed.world_size == 1 or len(histories) < distributed.world_size:
+            return distributed.from_rank_0(lambda: self.rank(histories, k, filter_seen))
+        share = histories.take(np.array_split(np.arange(len(histories)), distributed.world_size)[distributed.rank])
+        scores, items = zip(*distributed.all_gather(self.rank(share, k, filter_seen)), strict=True)
         return np.concatenate(scores), np.concatenate(items)
 
 
@@ -67,14 +67,14 @@ class PopularRanker(Ranker):
         return np.where(items >= 0, self.counts[items], -np.inf), items
 
 
-class ModelRanker(Ranker):
+class Scorer(Ranker):
     """Ranks by the model and any bonus. An empty history gets the popular items, whose candidates hold for both."""
 
     def __init__(self, model: Model, popular: PopularRanker, bonus: Bonus | None = None) -> None:
         self.model, self.popular, self.bonus = model, popular, bonus
 
-    def among(self, candidates: Integers) -> "ModelRanker":
-        return ModelRanker(self.model, PopularRanker(self.popular.counts, candidates), self.bonus)
+    def among(self, candidates: Integers) -> "Scorer":
+        return Scorer(self.model, PopularRanker(self.popular.counts, candidates), self.bonus)
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():

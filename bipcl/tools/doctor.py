@@ -11,9 +11,9 @@ import bipcl_kernels as bk
 from bipcl_kernels import trial
 from bipcl_kernels.backends import explain_choice
 
-from .cases import OURS, Case, make_case
-from .measure import describe_machine, usable_dtypes
-from .ops import make_call
+from .bench.cases import OURS, Case, make_case
+from .bench.measure import describe_machine, usable_dtypes
+from .bench.ops import make_call
 
 SIZES: dict[str, dict[str, Any]] = {
     "intent_fusion": {"n": 2001, "d": 64, "k": 257},

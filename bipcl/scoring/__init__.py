@@ -1,0 +1,1 @@
+"""From histories to ranked lists: the network with its count terms, and the baselines."""

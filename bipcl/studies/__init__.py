@@ -1,1 +1,0 @@
-"""The papers' studies: sweeps, ablations and pictures of what a model has learnt."""

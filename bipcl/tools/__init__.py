@@ -1,0 +1,1 @@
+"""Benchmarks, the doctor, sweeps and pictures."""
