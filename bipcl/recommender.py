@@ -1,9 +1,9 @@
 """The public face: fit, evaluate, recommend, explain, save and load."""
 
 import contextlib
-import json
 import os
-from collections.abc import Hashable, Iterable, Mapping
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +15,13 @@ import torch.nn.functional as F
 import bipcl_kernels as bk
 
 from . import distributed
-from .data.sequences import Sequences
-from .data.sources import Data, events_of, load_data
+from .data.ids import as_list
+from .data.interactions import Interactions
+from .data.sequences import Integers, Sequences
+from .data.sources import Data, events_of, load_data, load_like
 from .devices import choose_device
 from .errors import InputError, unknown_name
-from .evaluation.protocol import judge_saved
+from .evaluation.protocol import evaluate_saved
 from .evaluation.report import render_report
 from .models import MODELS
 from .models.base import PRESETS
@@ -28,9 +30,12 @@ from .scoring.scorer import Scorer
 from .serving.explain import Explanation, explain
 from .serving.export import export
 from .serving.tables import as_frame, write_frames
-from .storage.files import write_atomically
+from .settings import as_cutoffs
+from .storage.model_file import load_model, save_model
 from .storage.run_folder import RunFolder
-from .training import fit as fitting
+from .training.fit import fit
+from .training.recipe import Recipe
+from .training.update import update
 
 Folder = str | os.PathLike[str]
 Ids = Iterable[Hashable]
@@ -65,7 +70,7 @@ class Recommender:
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise InputError(f"The seed must be a whole number from 0 to 2^63 − 1, got {seed!r}.")
         MODELS[model].settings_type.of(settings)
-        self.recipe = fitting.Recipe(model, preset, seed, choose_device(device), settings)
+        self.recipe = Recipe(model, preset, seed, choose_device(device), settings)
         self._fitted: Fitted | None = None
 
     @property
@@ -73,6 +78,11 @@ class Recommender:
         if self._fitted is None:
             raise InputError("This Recommender has not learnt anything yet: call fit, or use Recommender.load.")
         return self._fitted
+
+    @property
+    def events(self) -> Interactions:
+        """Every event that the model holds, with its time if the log had times."""
+        return self.fitted.events
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -88,38 +98,63 @@ class Recommender:
         overwrite: bool = False,
         tensorboard: bool = False,
         progress: bool = True,
+        **reading: Any,
     ) -> Self:
-        """Trains until validation stops improving. `data` is Interactions, a file, a split folder or a name.
+        """Trains until validation stops improving.
+
+        `data` is Interactions, a split folder, or a file, table or name that is read with the options in `reading`.
 
         With `out`, a checkpoint is kept there at each validation and the model is saved there. A run that is
         already there is continued with `resume`, replaced with `overwrite`, and otherwise left alone.
         """
         if out is None and (resume or tensorboard):
             raise InputError("resume and tensorboard need a folder: pass out.")
-        folder = None if out is None else RunFolder(Path(out), resume, overwrite, tensorboard)
-        loaded = load_data(data)
-        with folder.claimed() if folder and distributed.rank == 0 else contextlib.nullcontext():
-            self._fitted = fitting.fit(self.recipe, loaded, folder, progress and distributed.rank == 0)
-            if out is not None and distributed.rank == 0:
-                self.save(out)
+        folder = None if out is None else RunFolder(Path(out), resume, overwrite)
+        loaded, is_first = load_data(data, **reading), distributed.rank == 0
+        with folder.claimed() if folder else contextlib.nullcontext():
+            self._fitted = fit(self.recipe, loaded, folder, progress and is_first, tensorboard)
+            if folder and is_first:
+                self.save(folder.path)
         return self
 
     def update(
-        self, data: Data, *, append: bool | None = None, steps: int | None = None, progress: bool = True
+        self,
+        data: Data,
+        *,
+        append: bool | None = None,
+        steps: int | None = None,
+        progress: bool = True,
+        **reading: Any,
     ) -> Self:
-        """Goes on training on a newer log, which may bring new users and items.
+        """Merges a newer log into the model's events, and goes on training. `metrics["update"]` says what was new.
 
-        `append` says whether the log holds only new events or is the whole log again; by default its overlap with
-        the known events decides. `steps` defaults to a tenth of the first training.
+        A file or table is read as in training, except where `reading` says otherwise. Events are matched by user,
+        item and time, so the log may overlap the known events in any way. Without times, `append=True` says that all
+        of its events are new. `append=False` replaces the known events. `steps` defaults to a tenth of the first
+        training.
         """
         if steps is not None:
             _check_count("steps", steps)
-        self._fitted = fitting.update(self.recipe, self.fitted, events_of(load_data(data)), append, steps, progress)
+        log = events_of(load_like(self.events, data, **reading))
+        self._fitted = update(self.recipe, self.fitted, log, append, steps, progress)
         return self
 
-    def evaluate(self, data: Data, *, filter_seen: bool | None = None) -> dict[str, Any]:
-        """`valid`, `test` and `baselines` on `data`, split as `fit` splits it. Learnt events are never targets."""
-        return judge_saved(self.fitted, load_data(data), filter_seen)
+    def evaluate(
+        self,
+        data: Data,
+        *,
+        filter_seen: bool | None = None,
+        cutoffs: int | Sequence[int] | None = None,
+        append: bool | None = None,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """`test`, `baselines` and `verdict` on the events in `data` that are later than those the model holds.
+
+        Data without such events is split as `fit` splits it, and also gives `valid`. Learnt events are never targets.
+        `append` and `reading` are as for `update`.
+        """
+        chosen = None if cutoffs is None else as_cutoffs(cutoffs)
+        return evaluate_saved(self.fitted, load_like(self.events, data, **reading), filter_seen, chosen, append)
 
     def recommend(
         self,
@@ -133,14 +168,15 @@ class Recommender:
     ) -> pd.DataFrame:
         """The best `k` items for known `users`, or for `histories` of item ids, oldest first.
 
-        Returns the columns user_id, item_id, score, rank (from 1) and source. Unknown items in a history are
-        skipped; if none is left, the most popular items come back, with source "popular" in place of "model".
+        Returns the columns user_id, item_id, score, rank (from 1), source, and item_name if the model has names.
+        Unknown items in a history are skipped; if none is left, the most popular items come back, with source
+        "popular" in place of "model".
         `filter_seen` removes the history's own items, and by default does what was better on validation.
         Only items in `allow`, and none in `block`, are returned.
         """
         if users is None and histories is None:
             raise InputError("Pass either users or histories.")
-        return self._table(self._ranker(allow, block), *self._whom(users, histories), k, filter_seen)
+        return self._table(self._scorer(allow, block), *self._whom(users, histories), k, filter_seen)
 
     def write_recommendations(
         self,
@@ -155,19 +191,20 @@ class Recommender:
     ) -> None:
         """The same table, by default for all known users, to a .parquet or .csv file in bounded memory."""
         _check_count("k", k)
-        ranker, (names, sequences) = self._ranker(allow, block), self._whom(users, histories)
-        chunks = sequences.chunks(max(1, WRITTEN_ROWS // min(k, ranker.model.n_items)))
-        write_frames(Path(path), (self._table(ranker, names[at], sequences.take(at), k, filter_seen) for at in chunks))
+        scorer, (names, sequences) = self._scorer(allow, block), self._whom(users, histories)
+        chunks = sequences.chunks(max(1, WRITTEN_ROWS // min(k, scorer.model.n_items)))
+        write_frames(Path(path), (self._table(scorer, names[at], sequences.take(at), k, filter_seen) for at in chunks))
 
     def similar_items(self, items: Ids, k: int = 20) -> pd.DataFrame:
         """For each item, the `k` others with the closest vectors: item_id, similar_id, score (the cosine), rank."""
         _check_count("k", k)
-        item_ids, vectors = self.fitted.events.item_ids, F.normalize(self.fitted.scorer.model.item_vectors, dim=1)
-        codes = self.fitted.known_items(items)
-        own = torch.tensor(codes, dtype=torch.int64, device=vectors.device)
+        fitted, codes = self.fitted, self.fitted.known_items(items)
+        vectors = F.normalize(fitted.scorer.model.item_vectors, dim=1)
+        own = torch.as_tensor(codes, device=vectors.device)
         scores, best = bk.topk_scores(vectors[own], vectors, int(k), exclude=(torch.arange(len(own)).to(own), own))
-        table = as_frame(item_ids[codes], item_ids, (scores.cpu().numpy(), best.cpu().numpy()), np.ones(len(own), bool))
-        return table.drop(columns="source").rename(columns={"user_id": "item_id", "item_id": "similar_id"})
+        ranking = scores.cpu().numpy(), best.cpu().numpy()
+        table = as_frame(fitted.item_ids[codes], fitted, ranking, np.ones(len(own), bool)).drop(columns="source")
+        return table.rename(columns={"user_id": "item_id", "item_id": "similar_id", "item_name": "similar_name"})
 
     def explain(
         self,
@@ -200,15 +237,12 @@ class Recommender:
 
     def save(self, folder: Folder) -> None:
         """Writes the model, metrics.json and report.html. The folder includes every user's history."""
-        self.fitted.save(Path(folder))
-        write_atomically(Path(folder) / "metrics.json", json.dumps(self.metrics, indent=2).encode())
-        write_atomically(Path(folder) / "report.html", render_report(self.fitted).encode())
+        save_model(Path(folder), self.fitted, render_report(self.fitted))
 
     @classmethod
     def load(cls, folder: Folder, *, device: str | None = None) -> Self:
-        fitted = Fitted.load(Path(folder), choose_device(device))
-        settings = vars(fitted.scorer.model.settings)
-        recommender = cls(fitted.model_name, fitted.preset, seed=fitted.seed, device=device, **settings)
+        fitted = load_model(Path(folder), choose_device(device))
+        recommender = cls(fitted.model_name, fitted.preset, seed=fitted.seed, device=device, **vars(fitted.settings))
         recommender._fitted = fitted
         return recommender
 
@@ -217,27 +251,35 @@ class Recommender:
             raise InputError("Pass either users or histories.")
         if histories is not None:
             return self.fitted.encode(histories)
-        return (
-            (self.fitted.events.user_ids, self.fitted.events.sequences)
-            if users is None
-            else self.fitted.known_users(users)
-        )
+        return (self.events.user_ids, self.fitted.histories) if users is None else self.fitted.known_users(users)
 
-    def _ranker(self, allow: Ids | None, block: Ids | None) -> Scorer:
-        fitted = self.fitted
+    def _scorer(self, allow: Ids | None, block: Ids | None) -> Scorer:
         if allow is None and block is None:
-            return fitted.scorer
-        allowed = np.full(len(fitted.events.item_ids), allow is None)
-        allowed[fitted.item_codes(() if allow is None else allow, "allow")] = True
-        allowed[fitted.item_codes(() if block is None else block, "block")] = False
-        return fitted.scorer.among(np.flatnonzero(allowed))
+            return self.fitted.scorer
+        is_allowed = np.full(len(self.fitted.item_ids), allow is None)
+        is_allowed[self._listed_items(allow, "allow")] = True
+        is_allowed[self._listed_items(block, "block")] = False
+        return self.fitted.scorer.among(np.flatnonzero(is_allowed))
+
+    def _listed_items(self, items: Ids | None, name: str) -> Integers:
+        """Unknown items are no error, since the stock may be newer than the model. That all are is suspicious."""
+        listed = [] if items is None else as_list(items, name)
+        codes = self.fitted.item_codes(listed)
+        if listed and (codes < 0).all():
+            known = self.fitted.item_ids[:1].tolist()[0]
+            warnings.warn(
+                f"No id in {name} matches an item that the model knows. They look like {listed[0]!r}, "
+                f"and its own like {known!r}.",
+                stacklevel=4,
+            )
+        return codes[codes >= 0]
 
     def _table(
-        self, ranker: Scorer, names: pd.Index, histories: Sequences, k: int, filter_seen: bool | None
+        self, scorer: Scorer, names: pd.Index, histories: Sequences, k: int, filter_seen: bool | None
     ) -> pd.DataFrame:
         _check_count("k", k)
-        ranking = ranker.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)
-        return as_frame(names, self.fitted.events.item_ids, ranking, histories.lengths > 0)
+        ranking = scorer.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)
+        return as_frame(names, self.fitted, ranking, histories.lengths > 0)
 
 
 def _check_count(name: str, value: int) -> None:

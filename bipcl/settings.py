@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 
 from .errors import InputError, unknown_name
 
+LARGEST_CUTOFF = 1000
+
 
 def bounded(default: Any, least: float = 0, below: float = math.inf) -> Any:
     """A number in [least, below)."""
@@ -17,9 +19,11 @@ def bounded(default: Any, least: float = 0, below: float = math.inf) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/settings.md explains each. A saved model that lacks a field gets its default, so defaults never change."""
+    """docs/settings.md explains each."""
 
-    split: Literal["last", "users", "time"] = "last"
+    split: Literal["auto", "last", "users", "time"] = "auto"
+    baskets: bool = True
+    cutoffs: tuple[int, ...] = (20, 50)
     seen: Literal["auto", "keep", "remove"] = "auto"
     refit: bool = True
     max_history: int = bounded(20, 1, 513)
@@ -38,8 +42,10 @@ class Settings:
     least_gain: float = bounded(0.0)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "cutoffs", as_cutoffs(self.cutoffs))
         for field in dataclasses.fields(self):
-            _check(field, getattr(self, field.name))
+            if field.name != "cutoffs":
+                _check(field, getattr(self, field.name))
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -48,6 +54,14 @@ class Settings:
             if name not in known:
                 raise unknown_name("setting", name, known)
         return cls(**values)
+
+
+def as_cutoffs(value: Any) -> tuple[int, ...]:
+    """From one number or several."""
+    cutoffs = tuple(value) if isinstance(value, list | tuple | range) else (value,)
+    if not cutoffs or not all(type(k) is int and 1 <= k <= LARGEST_CUTOFF for k in cutoffs):
+        raise InputError(f"cutoffs must be whole numbers from 1 to {LARGEST_CUTOFF}, as in [5, 10], got {value!r}.")
+    return tuple(dict.fromkeys(cutoffs))
 
 
 def _check(field: "dataclasses.Field[Any]", value: Any) -> None:

@@ -31,5 +31,5 @@ def test_table_of_settings(name, column, preset):
     rows = re.findall(r"^\| `(\w+)` \| (\S+?) \| (\S+?)\*? \|", shared + own, re.MULTILINE)
     settings = vars(MODELS[name].settings_type.of(MODELS[name].preset(preset, 14_142)))
     assert {row[0]: row[column] for row in rows} == {
-        name: str(value).lower().removesuffix(".0") for name, value in settings.items()
+        name: str(value).lower().removesuffix(".0").strip("()").replace(" ", "") for name, value in settings.items()
     }

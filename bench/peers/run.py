@@ -20,7 +20,7 @@ from bipcl.data.sequences import Integers, Sequences
 from bipcl.data.sources import load_data, load_split
 from bipcl.data.split import Split
 from bipcl.evaluation.metrics import evaluate
-from bipcl.scoring.scorer import Ranker, Ranking
+from bipcl.scoring.ranker import Ranker, Ranking
 
 PATIENCE = 3
 """Epochs without a better validation recall."""
@@ -47,7 +47,7 @@ def judge(lists: Integers, split: Split) -> dict[str, Any]:
     lists = np.pad(lists, ((0, len(split.valid) + len(split.test) - len(lists)), (0, 0)), constant_values=-1)
     parts = {"valid": (split.valid, lists[: len(split.valid)]), "test": (split.test, lists[len(split.valid) :])}
     n_items = len(split.events.item_ids)
-    figures = {name: evaluate(Listed(ranked), part, n_items, False) for name, (part, ranked) in parts.items()}
+    figures = {name: evaluate(Listed(ranked), part, n_items, False)[0] for name, (part, ranked) in parts.items()}
     return {name: {key: x for key, x in of.items() if key != "by_activity"} for name, of in figures.items()}
 
 

@@ -1,10 +1,13 @@
 """The `bipcl` command."""
 
+import contextlib
 import importlib
+import io
 import sys
+import warnings
 
 from ..errors import InputError
-from .config import is_one_of_several
+from .launch import is_one_of_several
 from .parser import make_parser
 
 HOMES = {"inspect": ".inspection", "sweep": ".studies", "plot": ".studies"}
@@ -17,7 +20,9 @@ def main(argv: list[str] | None = None) -> int:
             raise InputError(f"Only `train` runs under torchrun; run `{arguments.command}` by itself.")
         # Imported late, so that --help and usage errors do not wait for torch.
         home = importlib.import_module(HOMES.get(arguments.command, ".commands"), __name__)
-        getattr(home, arguments.command)(arguments)
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO() if arguments.quiet else sys.stdout):
+            warnings.showwarning = _show_warning
+            getattr(home, arguments.command)(arguments)
     except (InputError, OSError) as error:
         print(f"bipcl: {error}", file=sys.stderr)
         return 2
@@ -25,3 +30,7 @@ def main(argv: list[str] | None = None) -> int:
         print("bipcl: interrupted" + "; --resume continues" * (arguments.command == "train"), file=sys.stderr)
         return 130
     return 0
+
+
+def _show_warning(message: Warning | str, *origin: object, **details: object) -> None:
+    print(f"bipcl: {message}", file=sys.stderr)

@@ -12,14 +12,15 @@ import pandas as pd
 from .. import distributed
 from ..data.demo import TERMS, demo_titles
 from ..data.interactions import Interactions
-from ..data.sources import Data, events_of, load_data
+from ..data.sources import events_of, load_data, load_like
 from ..devices import choose_device
 from ..errors import InputError
-from ..evaluation.table import format_by_activity, format_table
+from ..evaluation.table import describe_changes, format_by_activity, format_results
 from ..recommender import Recommender
 from ..storage.run_folder import RunFolder
-from .config import is_one_of_several, reading_options, training_options
+from .config import later_reading_options, reading_options, training_options
 from .inspection import describe
+from .launch import is_one_of_several
 
 DEMO_STEPS = 1000
 """Keeps the demo to about a minute on two cores."""
@@ -39,28 +40,34 @@ def _train(arguments: Namespace, options: dict[str, Any], reading: dict[str, Any
     if arguments.data == "demo":
         print(TERMS)
         options.setdefault("max_steps", DEMO_STEPS)
-    recommender = Recommender(**options)
+        reading.setdefault("names", demo_titles())
+    recommender, data = Recommender(**options), load_data(arguments.data, **reading)
+    print(describe(events_of(data)), flush=True)
     folder = {name: getattr(arguments, name) for name in ("out", "resume", "overwrite", "tensorboard")}
-    _show_run(recommender.fit(_announced(arguments.data, reading), **folder), arguments)
+    _show_run(recommender.fit(data, **folder, progress=not arguments.quiet), arguments)
     if arguments.data == "demo":
         _show_demo_example(recommender)
 
 
 def update(arguments: Namespace) -> None:
-    recommender, data = _load(arguments), _announced(arguments.data, reading_options(arguments))
-    folder = RunFolder(arguments.out, overwrite=arguments.overwrite)
-    with folder.claimed():
-        recommender.update(data, append=arguments.append, steps=arguments.steps).save(arguments.out)
-        folder.forget_checkpoint()
-    _show_run(recommender, arguments)
+    # The model is loaded under the claim, so that two updates of one folder cannot lose each other's events.
+    with RunFolder(arguments.out, overwrite=arguments.overwrite).claimed():
+        recommender = _load(arguments)
+        data = load_like(recommender.events, arguments.data, **later_reading_options(arguments))
+        print(describe(events_of(data)), flush=True)
+        recommender.update(data, append=arguments.append, steps=arguments.steps, progress=not arguments.quiet)
+        recommender.save(arguments.out)
+    print(describe_changes(recommender.metrics["update"]))
+    if recommender.metrics["update"]["steps"]:
+        _show_run(recommender, arguments)
+    else:
+        print(f"There was nothing to learn. The model is saved in {arguments.out}.")
 
 
 def evaluate(arguments: Namespace) -> None:
-    recommender = _load(arguments)
-    metrics = recommender.evaluate(
-        load_data(arguments.data, **reading_options(arguments)), filter_seen=arguments.filter_seen
-    )
-    print(json.dumps(metrics, indent=2) if arguments.json else format_table(metrics))
+    options = {name: getattr(arguments, name) for name in ("filter_seen", "cutoffs", "append")}
+    metrics = _load(arguments).evaluate(arguments.data, **options, **later_reading_options(arguments))
+    print(json.dumps(metrics, indent=2) if arguments.json else format_results(metrics))
     if arguments.by_activity and not arguments.json:
         print(f"\n{format_by_activity(metrics)}")
 
@@ -74,10 +81,10 @@ def recommend(arguments: Namespace) -> None:
         log = Interactions.read(arguments.histories, **reading_options(arguments))
         ids = log.item_ids.to_numpy()
         options["histories"] = {user: ids[log.sequences[at]] for at, user in enumerate(log.user_ids)}
+        _report_unknown(recommender, ids.tolist(), "log's")
     elif arguments.history is not None:
         options["histories"] = {"guest": arguments.history}
-        if skipped := len(arguments.history) - len(recommender.fitted.item_codes(arguments.history, "--history")):
-            print(f"bipcl: the model does not know {skipped} of the history's items", file=sys.stderr)
+        _report_unknown(recommender, arguments.history, "history's")
     if arguments.out:
         recommender.write_recommendations(arguments.out, **options)
     else:
@@ -89,8 +96,11 @@ def similar(arguments: Namespace) -> None:
 
 
 def explain(arguments: Namespace) -> None:
-    explanation = _load(arguments).explain(arguments.item, user=arguments.user, history=arguments.history)
-    print(f"Item {explanation.item_id} scores {explanation.score:.4f}.\n\nWithout each event it would be lower by:")
+    recommender = _load(arguments)
+    explanation = recommender.explain(arguments.item, user=arguments.user, history=arguments.history)
+    name = recommender.events.item_names.get(explanation.item_id)
+    print(f"Item {explanation.item_id}{f' ({name})' if name else ''} scores {explanation.score:.4f}.")
+    print("\nWithout each event it would be lower by:")
     _show(explanation.history)
     if len(explanation.intents):
         print("\nThe intents that add most:")
@@ -121,10 +131,9 @@ def _load(arguments: Namespace) -> Recommender:
     return Recommender.load(arguments.folder, device=arguments.device)
 
 
-def _announced(data: str, reading: dict[str, Any]) -> Data:
-    loaded = load_data(data, **reading)
-    print(describe(events_of(loaded)), flush=True)
-    return loaded
+def _report_unknown(recommender: Recommender, items: list[Any], whose: str) -> None:
+    if unknown := (recommender.fitted.item_codes(items) < 0).sum():
+        print(f"bipcl: the model does not know {unknown:,} of the {whose} {len(items):,} items", file=sys.stderr)
 
 
 def _show(table: pd.DataFrame) -> None:
@@ -133,18 +142,18 @@ def _show(table: pd.DataFrame) -> None:
 
 def _show_run(recommender: Recommender, arguments: Namespace) -> None:
     metrics = recommender.metrics
-    print(format_table(metrics))
+    print(f"\n{format_results(metrics)}")
     print(f"Recommendations will {'leave out' if recommender.fitted.filter_seen else 'include'} seen items by default.")
     print(f"{metrics['steps']:,} steps of {metrics['step_ms']:.1f} ms in {metrics['train_seconds']:.0f} s.")
     print(f"Saved in {arguments.out}; the report is {arguments.out / 'report.html'}.")
 
 
 def _show_demo_example(recommender: Recommender) -> None:
-    titles, events = demo_titles(), recommender.fitted.events
+    events, titles = recommender.events, recommender.events.item_names
     user = events.user_ids[1]
     print(f"\nUser {user} last watched:")
     for item in events.item_ids[events.sequences[1][-8:]]:
-        print(f"    {titles[item]}")
+        print(f"    {titles.get(item, item)}")
     print("Recommended next:")
     for row in recommender.recommend([user], k=8).itertuples():
-        print(f"{row.rank:2}. {titles[row.item_id]}")
+        print(f"{row.rank:2}. {titles.get(row.item_id, row.item_id)}")

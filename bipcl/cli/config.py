@@ -1,10 +1,10 @@
 """Settings and reading options, from a TOML file and the command line."""
 
-import os
 import tomllib
 from argparse import Namespace
 from typing import Any
 
+from ..data.reading.options import ReadOptions
 from ..errors import InputError
 from .parser import READING_PREFIX
 
@@ -18,7 +18,7 @@ def training_options(arguments: Namespace) -> tuple[dict[str, Any], dict[str, An
     reading = config.pop("read", {})
     if not isinstance(reading, dict):
         raise InputError(f"In {arguments.config}, `read` must be a table: [read].")
-    flags = {name: getattr(arguments, name) for name in ("model", "preset", "seed", "device", "max_steps")}
+    flags = {name: getattr(arguments, name) for name in ("model", "preset", "seed", "device", "max_steps", "cutoffs")}
     return config | dict(arguments.set) | _given(flags), reading | reading_options(arguments)
 
 
@@ -27,9 +27,9 @@ def reading_options(arguments: Namespace) -> dict[str, Any]:
     return {name.removeprefix(READING_PREFIX): value for name, value in _given(options).items()}
 
 
-def is_one_of_several() -> bool:
-    """Whether torchrun has started this process among others."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1"
+def later_reading_options(arguments: Namespace) -> dict[str, Any]:
+    """For a log that is read as in training, unless the user has asked for the defaults."""
+    return (ReadOptions.defaults() if arguments.no_saved_options else {}) | reading_options(arguments)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

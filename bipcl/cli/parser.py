@@ -12,6 +12,7 @@ READING_PREFIX = "read_"
 
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="bipcl", description="Sequential recommendation on fused kernels.")
+    parser.set_defaults(quiet=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in (
         _inspect,
@@ -42,15 +43,17 @@ def _train(parser: ArgumentParser) -> None:
     _add_data(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the model")
     _add_recipe(parser)
+    _add_cutoffs(parser, "-k")
     parser.add_argument("--resume", action="store_true", help="continue the run in DIR from its last checkpoint")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already in DIR")
     parser.add_argument("--tensorboard", action="store_true", help="write a log to DIR/tensorboard")
 
 
 def _evaluate(parser: ArgumentParser) -> None:
-    """Judge a saved model on held-out events."""
+    """Evaluate a saved model on later events, or on those that its split holds out."""
     _add_model(parser)
-    _add_data(parser)
+    _add_later_data(parser)
+    _add_cutoffs(parser, "-k")
     _add_filter_seen(parser)
     parser.add_argument("--by-activity", action="store_true", help="add the figures by length of history")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -93,12 +96,10 @@ def _explain(parser: ArgumentParser) -> None:
 def _update(parser: ArgumentParser) -> None:
     """Go on training a saved model on a newer log."""
     _add_model(parser)
-    _add_data(parser)
+    _add_later_data(parser)
+    _add_quiet(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the updated model")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
-    parser.add_argument(
-        "--append", action=BooleanOptionalAction, help="DATA holds only new events (default: by overlap)"
-    )
     parser.add_argument("--steps", metavar="N", type=int, help="default: a tenth of the first training")
 
 
@@ -119,8 +120,9 @@ def _sweep(parser: ArgumentParser) -> None:
     what.add_argument("--ablations", action="store_true", help="those of the model's paper")
     parser.add_argument("--seeds", metavar="N", type=int, default=1, help="runs of each variant (default: 1)")
     parser.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time (default: 1)")
-    parser.add_argument("-k", type=int, choices=(20, 50), default=20, help="the cutoff to print (default: 20)")
+    parser.add_argument("-k", type=int, help="the cutoff to print (default: the first)")
     _add_recipe(parser)
+    _add_cutoffs(parser)
 
 
 def _plot(parser: ArgumentParser) -> None:
@@ -166,6 +168,16 @@ def _add_recipe(parser: ArgumentParser) -> None:
         "--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[], help="settings"
     )
     _add_device(parser)
+    _add_quiet(parser)
+
+
+def _add_cutoffs(parser: ArgumentParser, *aliases: str) -> None:
+    effect = "the list lengths of the metrics; the verdict is at the first (default: 20,50, or the saved model's)"
+    parser.add_argument("--cutoffs", *aliases, metavar="K,K", type=_counts, help=effect)
+
+
+def _add_quiet(parser: ArgumentParser) -> None:
+    parser.add_argument("--quiet", "-q", action="store_true", help="print only warnings and errors")
 
 
 def _add_device(parser: ArgumentParser) -> None:
@@ -192,6 +204,13 @@ def _add_data(parser: ArgumentParser) -> None:
     _add_reading(parser)
 
 
+def _add_later_data(parser: ArgumentParser) -> None:
+    _add_data(parser)
+    effect = "without times: whether DATA holds only new events. --no-append: it replaces the model's events"
+    parser.add_argument("--append", action=BooleanOptionalAction, help=effect)
+    parser.add_argument("--no-saved-options", action="store_true", help="do not read DATA as the training log was read")
+
+
 def _add_reading(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading an event log", "A column is a name, or a position from 0.")
 
@@ -205,6 +224,10 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--time-format", metavar="FORMAT", help="as in '%%d/%%m/%%Y %%H:%%M'")
     add("--keep-events", metavar="A,B", type=_ids, help="keep only these event types")
     add("--min-rating", metavar="X", type=float, help="keep only ratings of X or more")
+    add("--where", metavar="CONDITION", action="append", help="keep only such rows, as in 'Quantity>0'; repeatable")
+    add("--item-name", metavar="COLUMN", type=_column, help="the column of the items' names")
+    add("--names", metavar="FILE", help="a second file, with the items' names")
+    add("--names-columns", metavar="ID,NAME", type=lambda text: list(map(_column, _ids(text))), help="its columns")
     add("--core", metavar="N", type=int, help="keep only users and items with N events or more")
     add("--format", metavar="KIND", help="table, sequences, json or parquet (default: by name and first lines)")
     add(
@@ -226,9 +249,13 @@ def _setting(text: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
     try:
-        return key, json.loads(value.lower())
+        return key, _counts(value.strip("[]")) if key == "cutoffs" else json.loads(value.lower())
     except ValueError:
         return key, value
+
+
+def _counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
 
 
 def _choices(text: str) -> tuple[str, list[Any]]:

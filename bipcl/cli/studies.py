@@ -6,6 +6,7 @@ from ..data.sources import load_data
 from ..errors import InputError
 from ..models import MODELS
 from ..recommender import Recommender
+from ..settings import Settings, as_cutoffs
 from ..tools import plots
 from ..tools import sweep as sweeps
 from .config import training_options
@@ -13,14 +14,17 @@ from .config import training_options
 
 def sweep(arguments: Namespace) -> None:
     options, reading = training_options(arguments)
+    cutoffs = as_cutoffs(options.get("cutoffs", Settings.cutoffs))
+    k = arguments.k or cutoffs[0]
+    options["cutoffs"] = (*cutoffs, k)
     recipe = Recommender(**options).recipe
     if arguments.ablations:
         variants = {"full": {}, **MODELS[recipe.model_name].ablations}
     else:
         variants = sweeps.grid(dict(arguments.vary)) if arguments.vary else {recipe.preset: {}}
     data = load_data(arguments.data, **reading)
-    table = sweeps.sweep(recipe, data, variants, arguments.seeds, arguments.out, arguments.jobs)
-    print(sweeps.format_sweep(table, arguments.k))
+    table = sweeps.sweep(recipe, data, variants, arguments.seeds, arguments.out, arguments.jobs, not arguments.quiet)
+    print(sweeps.format_sweep(table, k))
     print(f"Every metric is in {arguments.out / 'sweep.csv'}.")
 
 

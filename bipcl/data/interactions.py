@@ -1,17 +1,23 @@
 """An event log, ordered by user and time."""
 
+import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from .ids import positions_in
+from .reading import ReadOptions, read_log
+from .reading.events import Events, Reading
 from .sequences import Integers, Sequences, stable_order
+from .times import Times
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +27,11 @@ class Interactions:
     user_ids: pd.Index
     item_ids: pd.Index
     sequences: Sequences
-    times: Integers | None = None
-    """For each entry of `sequences.items`. Only their order means anything."""
-    reading: dict[str, Any] = field(default_factory=dict)
-    """How the log was read: its size before filtering, its columns, and the rows left out."""
+    times: Times | None = None
+    """For each entry of `sequences.items`."""
+    reading: Reading = field(default_factory=Reading)
+    item_names: dict[Hashable, str] = field(default_factory=dict)
+    """By item id, for the items that have one."""
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], **options: Any) -> "Interactions":
@@ -32,51 +39,88 @@ class Interactions:
 
         `user`, `item` and `time` name columns, or give their positions from 0. docs/data.md lists all options.
         """
-        from .reading import ReadOptions, read_events
-
-        return read_events(Path(path), ReadOptions.of(options))
+        return cls.of(read_log(Path(path), ReadOptions.of(options)))
 
     @classmethod
     def from_frame(cls, frame: Any, **options: Any) -> "Interactions":
         """The same from a pandas DataFrame or an Arrow table. Ids keep their type."""
-        from .reading import ReadOptions, events_of_frame
-
-        return events_of_frame(frame, ReadOptions.of(options))
+        return cls.of(read_log(frame, ReadOptions.of(options)))
 
     @classmethod
     def from_columns(cls, users: ArrayLike, items: ArrayLike, times: ArrayLike | None = None) -> "Interactions":
         """From clean columns: no blanks, and integer times."""
         (user_codes, user_ids), (item_codes, item_ids) = (pd.factorize(pd.Series(ids)) for ids in (users, items))
-        return cls.from_codes(user_codes, user_ids, item_codes, item_ids, None if times is None else np.asarray(times))
+        timed = None if times is None else Times.of(np.asarray(times))
+        return cls.of(Events(user_codes, user_ids, item_codes, item_ids, timed))
 
     @classmethod
-    def from_codes(
-        cls, users: Integers, user_ids: pd.Index, items: Integers, item_ids: pd.Index, times: Integers | None
-    ) -> "Interactions":
+    def of(cls, events: Events) -> "Interactions":
         """Events with equal times, or without any, keep their order. Ids without an event are dropped."""
-        counts, has_events = (
-            np.bincount(users, minlength=len(user_ids)),
-            np.bincount(items, minlength=len(item_ids)) > 0,
-        )
-        if times is None:
-            order = stable_order(users)
+        lengths = np.bincount(events.users, minlength=len(events.user_ids))
+        has_events = np.bincount(events.items, minlength=len(events.item_ids)) > 0
+        if events.times is None:
+            order = stable_order(events.users)
         else:
-            by_time = stable_order(times)
-            order = by_time[stable_order(users[by_time])]
-        sequences = Sequences.from_lengths(items[order], counts[counts > 0])
+            by_time = stable_order(events.times.ordinals())
+            order = by_time[stable_order(events.users[by_time])]
+        sequences = Sequences.from_lengths(events.items[order], lengths[lengths > 0])
         if not has_events.all():
             sequences = sequences.recoded(np.cumsum(has_events) - 1)
-        return cls(user_ids[counts > 0], item_ids[has_events], sequences, None if times is None else times[order])
+        return cls(
+            user_ids=events.user_ids[lengths > 0],
+            item_ids=events.item_ids[has_events],
+            sequences=sequences,
+            times=events.times and events.times.take(order),
+            reading=events.reading,
+            item_names=events.item_names,
+        )
 
-    def to_frame(self) -> pd.DataFrame:
-        """Columns user_id and item_id, each user's events oldest first."""
+    def to_frame(self, times: bool = False) -> pd.DataFrame:
+        """Columns user_id and item_id, each user's events oldest first. With `times`, also time if the log has any."""
         users, items = self.user_ids[self.sequences.owners()], self.item_ids[self.sequences.items]
-        return pd.DataFrame({"user_id": users, "item_id": items})
+        frame = pd.DataFrame({"user_id": users, "item_id": items})
+        return frame.assign(time=self.times.values()) if times and self.times else frame
+
+    def keep(self, mask: NDArray[np.bool_]) -> "Interactions":
+        """Without the events where `mask` is false. All ids stay."""
+        return dataclasses.replace(
+            self, sequences=self.sequences.keep(mask), times=self.times and self.times.take(mask)
+        )
+
+    def first(self, counts: Integers) -> "Interactions":
+        """Only so many of each user's first events."""
+        stops = self.sequences.offsets[:-1] + counts
+        return self.keep(np.arange(len(self)) < np.repeat(stops, self.sequences.lengths))
+
+    def in_catalogue(self, item_ids: pd.Index) -> "Interactions":
+        """With items numbered by their place in `item_ids`. The events of other items are dropped."""
+        codes = positions_in(item_ids, self.item_ids)
+        times = self.times and self.times.take(codes[self.sequences.items] >= 0)
+        return dataclasses.replace(self, item_ids=item_ids, sequences=self.sequences.recoded(codes), times=times)
+
+    def basket_bounds(self) -> Integers:
+        """The places in `sequences.items` where a basket begins, and the end. Without times, each event is one."""
+        is_bound = np.ones(len(self) + 1, bool)
+        if self.times:
+            moments = self.times.moments()
+            is_bound[1:-1] = moments[1:] != moments[:-1]
+            is_bound[self.sequences.offsets] = True
+        return np.flatnonzero(is_bound)
+
+    def shared_clock(self) -> Integers | None:
+        """The events' moments, if they can be compared between users. A counter that starts anew for each cannot."""
+        if not self.times or not len(self):
+            return None
+        moments = self.times.moments()
+        firsts = moments[self.sequences.offsets[:-1][self.sequences.lengths > 0]]
+        is_counter = not self.times.are_dates and np.mean(firsts == firsts.min()) > 0.5
+        return None if is_counter else moments
 
     def counts(self) -> dict[str, int]:
         return {"users": len(self.user_ids), "items": len(self.item_ids), "events": len(self)}
 
     def fingerprint(self) -> str:
+        """Of the ids and the sequences. Checkpoints hold it, so it must not change."""
         digest = hashlib.sha256(json.dumps([self.user_ids.tolist(), self.item_ids.tolist()]).encode())
         for array in (self.sequences.items, self.sequences.offsets):
             digest.update(np.ascontiguousarray(array).data)
@@ -87,10 +131,3 @@ class Interactions:
 
     def __repr__(self) -> str:
         return f"Interactions({', '.join(f'{count:,} {name}' for name, count in self.counts().items())})"
-
-
-def positions_in(known: pd.Index, ids: pd.Index) -> Integers:
-    """Where each id is among `known`, or -1. Ids match as text, so 7 finds the "7" that was read from a file."""
-    if known.dtype != ids.dtype:
-        known, ids = known.astype(str), ids.astype(str)
-    return known.get_indexer(ids)

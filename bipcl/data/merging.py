@@ -1,17 +1,95 @@
-"""How a newer log relates to the events that a model has learnt."""
+"""Joins a newer log to the events that a model holds, so that each event is there once and in order."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
 
 from ..errors import InputError
-from .interactions import Interactions, positions_in
-from .sequences import Integers, Sequences, stable_order
-from .split import Holdout
+from .ids import as_text, extended, positions_in, without_zero_fraction
+from .interactions import Interactions
+from .reading.events import Events
+from .sequences import Integers, Sequences, core_mask, dense_ranks, stable_order
+from .times import Times, mixes_units
 
 
-def occurrences(keys: Integers, among: Integers) -> Integers:
-    """How often each of `keys` occurs in `among`."""
-    among = np.sort(among)
-    return np.searchsorted(among, keys, "right") - np.searchsorted(among, keys, "left")
+class UnclearOverlapError(InputError):
+    """Without times that can be compared, the log could repeat known events or add equal ones."""
+
+
+class Changes(TypedDict):
+    """What a log brought, in events unless the name says otherwise."""
+
+    new: int
+    known: int
+    dropped: dict[str, int]
+    """The log's rows that were left out, by reason."""
+    removed: int
+    """Known events that a replacing log lacks."""
+    new_users: int
+    new_items: int
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    events: Interactions
+    is_new: NDArray[np.bool_]
+    """For each of those events."""
+    changes: Changes
+
+
+def merge(old: Interactions, new: Interactions, append: bool | None = None) -> Merge:
+    """With times, an event is its user, item and time, and occurs as often as in the log that has it more often.
+
+    Without times, `append` says whether `new` follows `old`, and may be left out only where that is plain.
+    With `append=False`, `new` replaces `old` in either case.
+    """
+    both = _end_to_end(old, new, _joined_times(old, new, replacing=append is False))
+    is_old = np.arange(len(both.users)) < len(old)
+    # A slot holds one user's events of one time. Without times, it holds all of a user's events.
+    slots = both.users if both.times is None else _paired(both.users, dense_ranks(both.times.ordinals()))
+    keys = _paired(slots, both.items)
+    twins = _twins(keys[is_old], keys[~is_old])
+    if both.times is None and append is None:
+        append = _follows(old, new, twins)
+
+    chosen: Integers
+    if append is False:
+        chosen = np.flatnonzero(~is_old)
+    elif both.times is None:
+        chosen, twins = np.arange(len(slots)), np.full(len(new), -1)
+    else:
+        chosen = _union(slots[is_old], slots[~is_old], twins)
+    chosen = chosen[stable_order(slots[chosen])]
+    is_new = np.concatenate([np.zeros(len(old), bool), twins < 0])[chosen]
+
+    core = (old.reading.get("options", {}) | new.reading.get("options", {})).get("core", 1)
+    stays = core_mask(both.users[chosen], both.items[chosen], core) | ~is_new
+    if not stays.any():
+        raise InputError(f"No event is left in the {core}-core.")
+    dropped = dict(new.reading.get("left_out", {}))
+    if outside := int(np.count_nonzero(~stays)):
+        reason = f"outside the {core}-core"
+        dropped[reason] = dropped.get(reason, 0) + outside
+    chosen, is_new = chosen[stays], is_new[stays]
+
+    merged = both.take(chosen)
+    if append is False:
+        merged = merged._replace(times=new.times and new.times.take(chosen - len(old)))
+    takes_over = append is False or "options" not in old.reading
+    merged = merged._replace(reading=(old.reading | new.reading) if takes_over else old.reading)
+    changes = Changes(
+        new=int(np.count_nonzero(is_new)),
+        known=int(np.count_nonzero(twins >= 0)),
+        dropped=dropped,
+        removed=len(old) - int(np.count_nonzero(~is_new)),
+        new_users=len(np.unique(merged.users[merged.users >= len(old.user_ids)])),
+        new_items=len(np.unique(merged.items[merged.items >= len(old.item_ids)])),
+    )
+    return Merge(Interactions.of(merged), is_new, changes)
 
 
 def aligned(old: Interactions, new: Interactions) -> Sequences:
@@ -21,48 +99,117 @@ def aligned(old: Interactions, new: Interactions) -> Sequences:
     return sequences.recoded(positions_in(new.item_ids, old.item_ids))
 
 
-def is_new(old: Interactions, new: Interactions) -> np.ndarray:
-    """For each event of the new log: whether its user has now had that item more often than in the old one."""
-    keys = new.sequences.pair_keys()
-    order = stable_order(keys)
-    earlier = np.empty_like(order)
-    earlier[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return earlier >= occurrences(keys, aligned(old, new).pair_keys())
-
-
-def whole_log(old: Interactions, new: Interactions, append: bool | None) -> Interactions:
-    """`new` if it is the whole log again; `old` followed by `new` if it holds only what has happened since."""
-    if append is None:
-        repeated = int(np.count_nonzero(~is_new(old, new))) / len(old)
-        if 0.2 < repeated < 0.8:
-            raise InputError(
-                f"The log repeats {repeated:.0%} of the model's events. If it holds only new events, pass --append "
-                "(append=True); if it is the whole log, pass --no-append (append=False)."
-            )
-        append = repeated <= 0.2
-    if not append:
-        return new
-    frames = [log.to_frame() for log in (old, new)]
-    if not frames[0].dtypes.equals(frames[1].dtypes):
-        frames = [frame.astype(str) for frame in frames]
-    users, items = (np.concatenate([frame[name] for frame in frames]) for name in ("user_id", "item_id"))
-    return Interactions.from_columns(users, items)
-
-
-def first_new_events(old: Interactions, new: Interactions) -> Holdout:
-    """For each user with a history, the first event after the last one that `old` has."""
-    sequences = new.sequences
-    known = np.flatnonzero(~is_new(old, new))
-    owners = sequences.owners()[known]
-    starts = np.zeros(len(sequences), np.int64)
-    np.maximum.at(starts, owners, known + 1 - sequences.offsets[owners])
-    return Holdout.cut(sequences, starts, np.minimum(starts + 1, sequences.lengths))
-
-
-def unlearnt(holdout: Holdout, learnt: Sequences) -> Holdout:
-    """Without the users for whom a target is among the `learnt` events, which are given for every user."""
-    keys = holdout.targets.pair_keys()
-    leaked = occurrences(keys, learnt.take(holdout.users).pair_keys()) > occurrences(
-        keys, holdout.histories.pair_keys()
+def pair_hashes(user_ids: pd.Index, item_ids: pd.Index, sequences: Sequences) -> Integers:
+    """A number for each event's user and item, which is the same in any log. Saved models hold these."""
+    users, items = (
+        pd.util.hash_array(np.array([without_zero_fraction(as_text(value)) for value in ids.tolist()], object))
+        for ids in (user_ids, item_ids)
     )
-    return holdout.take(np.flatnonzero(holdout.targets.keep(leaked).lengths == 0))
+    # Rotating one side keeps user a with item b apart from user b with item a.
+    rotated = items << np.uint64(1) | items >> np.uint64(63)
+    return (users[sequences.owners()] ^ rotated[sequences.items]).view(np.int64)
+
+
+def _end_to_end(old: Interactions, new: Interactions, times: Times | None) -> Events:
+    """The old events and then the new, under one set of ids."""
+    user_ids, user_codes = extended(old.user_ids, new.user_ids)
+    item_ids, item_codes = extended(old.item_ids, new.item_ids)
+    names: dict[Hashable, str] = {}
+    for log, ids in ((old, item_ids[: len(old.item_ids)]), (new, item_ids[item_codes])):
+        if log.item_names:
+            pairs = zip(log.item_ids.tolist(), ids.tolist(), strict=True)
+            names |= {joined_id: log.item_names[own_id] for own_id, joined_id in pairs if own_id in log.item_names}
+    return Events(
+        users=np.concatenate([old.sequences.owners(), user_codes[new.sequences.owners()]]),
+        user_ids=user_ids,
+        items=np.concatenate([old.sequences.items, item_codes[new.sequences.items]]),
+        item_ids=item_ids,
+        times=times,
+        item_names=names,
+    )
+
+
+def _joined_times(old: Interactions, new: Interactions, replacing: bool) -> Times | None:
+    if old.times is None or new.times is None:
+        return None
+    times = old.times.followed_by(new.times)
+    old_format, new_format = (log.reading.get("day_and_month") for log in (old, new))
+    if old.times.are_dates != new.times.are_dates:
+        kinds = ["dates" if log.are_dates else "numbers" for log in (old.times, new.times)]
+        problem = f"The model's times are {kinds[0]}, and this log's are {kinds[1]}. Give them in one form"
+    elif not times.are_dates and mixes_units(times.keys[0]):
+        problem = "This log counts time in another unit than the model's did. Give both in one unit"
+    elif old_format and new_format and old_format != new_format:
+        problem = (
+            f"The model's dates were read as {old_format}, and this log's as {new_format}. "
+            "If they differ, say so with --time-format (time_format=)"
+        )
+    else:
+        return times
+    if replacing:
+        return None
+    raise InputError(f"{problem}, or replace the model's events by the whole log with --no-append (append=False).")
+
+
+def _follows(old: Interactions, new: Interactions, twins: Integers) -> bool:
+    """For logs without times: True if `new` cannot overlap `old`, False if it begins with all of it."""
+    choices = (
+        "If it holds only new events, pass --append (append=True). "
+        "If it is the whole log, pass --no-append (append=False), which replaces the model's events."
+    )
+    if old.times is not None:
+        raise UnclearOverlapError(f"This log has no times, so the model would lose its own. {choices}")
+    # Where two exports overlap, a user's new events begin with a known item, and include the last known one.
+    again, is_repeat = aligned(new, old), twins >= 0
+    last_items = np.repeat(old.sequences.items[old.sequences.offsets[1:] - 1], again.lengths)
+    has_last_item = again.keep(again.items == last_items).lengths > 0
+    begins_known = is_repeat[new.sequences.offsets[:-1]]
+    could_overlap = has_last_item[positions_in(old.user_ids, new.user_ids[begins_known])].any()
+    if not could_overlap and is_repeat.mean() < 0.5:  # An earlier export, sent again, would be mostly repeats.
+        return True
+    if (again.lengths >= old.sequences.lengths).all():
+        beginnings = again.take(np.arange(len(again)), 0, old.sequences.lengths)
+        if np.array_equal(beginnings.items, old.sequences.items):
+            return False
+    raise UnclearOverlapError(
+        f"The model's events have no times, so I cannot tell whether {np.count_nonzero(is_repeat):,} of this log's "
+        f"{len(new):,} events are known ones or true repeats. {choices}"
+    )
+
+
+def _paired(first: Integers, second: Integers) -> Integers:
+    """One number for each distinct pair, in the pairs' order."""
+    return dense_ranks(first.astype(np.int64) * (int(second.max()) + 1) + second)
+
+
+def _twins(old_keys: Integers, new_keys: Integers) -> Integers:
+    """For each new event, the old event that it repeats, or -1. The nth of equal keys repeats the nth."""
+    old_order, new_order = stable_order(old_keys), stable_order(new_keys)
+    old_sorted, new_sorted = old_keys[old_order], new_keys[new_order]
+    nth = np.arange(len(new_sorted)) - np.searchsorted(new_sorted, new_sorted)
+    places = np.searchsorted(old_sorted, new_sorted) + nth
+    found = places < np.searchsorted(old_sorted, new_sorted, "right")
+    twins = np.full(len(new_keys), -1)
+    twins[new_order[found]] = old_order[places[found]]
+    return twins
+
+
+def _union(old_slots: Integers, new_slots: Integers, twins: Integers) -> Integers:
+    """Each event once, as its place among the old and then the new. Within a slot they come in their files' order.
+
+    Where the new log has all of a slot's known events, its order holds. Elsewhere a new event goes before the known
+    event that next follows it in the slot, or else to the slot's end.
+    """
+    n_old, n_new = len(old_slots), len(new_slots)
+    is_repeated = np.zeros(n_old, bool)
+    is_repeated[twins[twins >= 0]] = True
+    lacks_some = np.zeros(max(old_slots.max(initial=0), new_slots.max()) + 1, bool)
+    lacks_some[old_slots[~is_repeated]] = True
+    from_old = np.flatnonzero(lacks_some[old_slots])
+    from_new = np.flatnonzero(~lacks_some[new_slots] | (twins < 0))
+
+    next_known = np.minimum.accumulate(np.where(twins >= 0, np.arange(n_new), n_new - 1)[::-1])[::-1]
+    is_anchored = (twins[next_known] >= 0) & (new_slots[next_known] == new_slots) & lacks_some[new_slots]
+    before = np.where(is_anchored, twins[next_known], n_old)
+    places = np.concatenate([2 * from_old + 1, 2 * before[from_new]])
+    return np.concatenate([from_old, n_old + from_new])[stable_order(places)]

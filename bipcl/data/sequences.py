@@ -81,3 +81,30 @@ def stable_order(keys: Integers) -> Integers:
     packed |= np.arange(len(keys))
     packed.sort()
     return np.bitwise_and(packed, (1 << bits) - 1, out=packed)
+
+
+def dense_ranks(keys: Integers) -> Integers:
+    """For each key, how many distinct keys are smaller."""
+    order = stable_order(keys)
+    ordered, ranks = keys[order], np.zeros(len(keys), np.int64)
+    ranks[order[1:]] = np.cumsum(ordered[1:] != ordered[:-1])
+    return ranks
+
+
+def occurrences(keys: Integers, among: Integers) -> Integers:
+    """How often each of `keys` occurs in `among`."""
+    among = np.sort(among)
+    return np.searchsorted(among, keys, "right") - np.searchsorted(among, keys, "left")
+
+
+def core_mask(users: Integers, items: Integers, least: int) -> NDArray[np.bool_]:
+    """The largest set of events in which every user and every item has `least` of them."""
+    kept = np.arange(len(users))
+    while least > 1:
+        is_common = [np.bincount(codes)[codes] >= least for codes in (users[kept], items[kept])]
+        if (stays := is_common[0] & is_common[1]).all():
+            break
+        kept = kept[stays]
+    mask = np.zeros(len(users), bool)
+    mask[kept] = True
+    return mask

@@ -1,55 +1,23 @@
-"""Which events a model learns from, and which it is judged on."""
+"""Which events a model learns from, and which are held out."""
 
+import contextlib
+import dataclasses
 import zlib
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ..errors import InputError
-from .interactions import Interactions, positions_in
+from .holdout import Holdout
+from .ids import positions_in
+from .interactions import Interactions
 from .sequences import Integers, Sequences
 
-
-@dataclass(frozen=True, eq=False)
-class Holdout:
-    """Some users' histories, and the distinct items that followed each."""
-
-    users: Integers
-    histories: Sequences
-    targets: Sequences
-    target_counts: Integers
-    """How many targets each history had, counting those that a catalogue lacks. They can only be missed."""
-
-    @classmethod
-    def cut(cls, sequences: Sequences, starts: Integers, stops: Integers) -> "Holdout":
-        """Each user's events [start:stop] are targets. Users without a history or without targets stay out."""
-        users = np.flatnonzero((starts > 0) & (stops > starts))
-        targets = sequences.take(users, starts[users], stops[users]).distinct()
-        return cls(users, sequences.take(users, 0, starts[users]), targets, targets.lengths)
-
-    def __len__(self) -> int:
-        return len(self.users)
-
-    def recoded(self, codes: Integers) -> "Holdout":
-        return Holdout(self.users, self.histories.recoded(codes), self.targets.recoded(codes), self.target_counts)
-
-    def take(self, which: Integers) -> "Holdout":
-        return Holdout(
-            self.users[which], self.histories.take(which), self.targets.take(which), self.target_counts[which]
-        )
-
-    def sample(self, most: int) -> "Holdout":
-        return self if len(self) <= most else self.take(np.random.default_rng(0).choice(len(self), most, replace=False))
-
-    def hits(self, lists: Integers) -> NDArray[np.bool_]:
-        """Which places of the lists [users, k] hold a target. A list that has run out holds -1."""
-        return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.targets.pair_keys()) & (lists >= 0)
-
-    def repeats_history(self) -> bool:
-        """Whether any target is an item that its user had already seen."""
-        return bool(np.isin(self.targets.pair_keys(), self.histories.pair_keys()).any())
+ENOUGH_RETURNING = 200
+"""A period needs this many returning users, or a quarter of all users, for the split by time to be the default."""
+LEAST_RETURNING_SHARE = 0.05
+"""Of a period's users. Below it, the few who return do not stand for the log: they may be sessions that span a cut."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,19 +29,28 @@ class Split:
     test: Holdout
     kind: str
     """"last", "users", "time", or "given" for a benchmark's own split, which follows the papers' protocol."""
+    held_out: str
+    """The same in a sentence."""
 
     @classmethod
-    def of(cls, events: Interactions, kind: str, train_stops: Integers, valid: Holdout, test: Holdout) -> "Split":
+    def of(
+        cls, events: Interactions, kind: str, train_stops: Integers, valid: Holdout, test: Holdout, held_out: str
+    ) -> "Split":
         if not len(valid) or not len(test):
-            raise InputError(f"The log is too small to hold events out. {_NEEDS[kind]}")
-        return cls(events, events.sequences.take(np.arange(len(train_stops)), 0, train_stops), valid, test, kind)
+            raise InputError(f"The log is too small to hold events out. {_NEEDS[kind]}{_basket_hint(events, kind)}")
+        train = events.sequences.take(np.arange(len(train_stops)), 0, train_stops)
+        return cls(events, train, valid, test, kind, held_out)
+
+    def train_events(self) -> Interactions:
+        """`train`, with its times."""
+        return self.events.first(self.train.lengths)
 
     def keeps_seen(self, setting: str) -> bool:
-        """Whether the papers' protocol decides the figures, given the setting `seen`."""
+        """Whether the papers' protocol decides the metrics, given the setting `seen`."""
         return self.kind == "given" and setting == "auto"
 
     def fingerprint(self) -> int:
-        """Tells apart two splits of the same events."""
+        """Tells apart two splits of the same events. Checkpoints hold it, so it must not change."""
         return zlib.crc32(np.concatenate([self.train.offsets, self.test.users, self.test.histories.offsets]).data)
 
     def trained_items(self) -> pd.Index:
@@ -82,16 +59,27 @@ class Split:
     def in_catalogue(self, item_ids: pd.Index) -> "Split":
         """With items numbered by their place in `item_ids`; others are dropped."""
         codes = positions_in(item_ids, self.events.item_ids)
-        events = Interactions(self.events.user_ids, item_ids, self.events.sequences.recoded(codes))
-        return Split(events, self.train.recoded(codes), self.valid.recoded(codes), self.test.recoded(codes), self.kind)
+        return dataclasses.replace(
+            self,
+            events=self.events.in_catalogue(item_ids),
+            train=self.train.recoded(codes),
+            valid=self.valid.recoded(codes),
+            test=self.test.recoded(codes),
+        )
 
 
 _NEEDS = {
-    "last": "The split by last events needs a user with four events; try --set split=users.",
+    "last": "The split by last events needs a user with four events.",
     "users": "The split by user needs three users with two events each.",
     "given": "valid.txt and test.txt each need a user with two events.",
     "time": "The split by time needs users with earlier events in each of the last two tenths of the log.",
 }
+
+
+def _basket_hint(events: Interactions, kind: str) -> str:
+    if kind == "time" or not _has_baskets(events):
+        return ""
+    return " Events with one time count as one basket; to cut through those, use --set baskets=false."
 
 
 def catalogue_of(train: Sequences, item_ids: pd.Index) -> pd.Index:
@@ -102,32 +90,42 @@ def catalogue_of(train: Sequences, item_ids: pd.Index) -> pd.Index:
     return item_ids[np.random.default_rng(0).permutation(pd.unique(train.items))]
 
 
-def split_log(events: Interactions, kind: str) -> Split:
-    if kind == "users":
-        eligible = np.random.default_rng(0).permutation(np.flatnonzero(events.sequences.lengths >= 2))
-        tenth = max(1, len(eligible) // 10) if len(eligible) >= 3 else 0
-        return split_by_users(events, eligible[:tenth], eligible[tenth : 2 * tenth], kind)
-    lengths = events.sequences.lengths
+def split_log(events: Interactions, kind: str, baskets: bool = True) -> Split:
+    """With `baskets`, no cut parts a user's events of one time."""
     if kind == "time":
-        train_stops, valid_stops = _counts_before(events, 0.8), _counts_before(events, 0.9)
-    else:
-        train_stops, valid_stops = (np.where(lengths >= 4, lengths - held, lengths) for held in (2, 1))
-    valid, test = (
-        Holdout.cut(events.sequences, train_stops, valid_stops),
-        Holdout.cut(events.sequences, valid_stops, lengths),
-    )
-    return Split.of(events, kind, train_stops, valid, test)
+        return _by_time(events)
+    if kind == "auto" and (split := _by_time_if_users_return(events)):
+        return split
+    bounds = events.basket_bounds() if baskets else np.arange(len(events) + 1)
+    if kind != "auto":
+        return {"last": _by_last, "users": _by_random_users}[kind](events, bounds)
+    splits = []
+    for split_by in (_by_last, _by_random_users):
+        with contextlib.suppress(InputError):
+            splits.append(split_by(events, bounds))
+    return max(splits, key=lambda split: len(split.test)) if splits else _by_last(events, bounds)
 
 
-def split_by_users(events: Interactions, valid_users: Integers, test_users: Integers, kind: str = "given") -> Split:
+def split_by_users(
+    events: Interactions,
+    valid_users: Integers,
+    test_users: Integers,
+    kind: str = "given",
+    bounds: Integers | None = None,
+) -> Split:
     """The papers' protocol: a held-out user's first 80% of events are the history, and the rest the targets."""
-    lengths, parts = events.sequences.lengths, []
-    train_stops = lengths.copy()
+    sequences = events.sequences
+    cuts = history_lengths(sequences.lengths)
+    if bounds is not None:
+        cuts = np.maximum(bound_before(bounds, sequences, cuts), bound_after(bounds, sequences, cuts.clip(max=1)))
+    train_stops, parts = sequences.lengths.copy(), []
     for users in (valid_users, test_users):
-        starts = np.zeros_like(lengths)
-        starts[users], train_stops[users] = history_lengths(lengths[users]), 0
-        parts.append(Holdout.cut(events.sequences, starts, lengths))
-    return Split.of(events, kind, train_stops, *parts)
+        starts = np.zeros_like(cuts)
+        starts[users], train_stops[users] = cuts[users], 0
+        parts.append(Holdout.cut(sequences, starts, sequences.lengths))
+    valid, test = parts
+    held_out = f"the last fifth of the events of {len(test):,} users who were not learnt from."
+    return Split.of(events, kind, train_stops, valid, test, f"Held out for the test: {held_out}")
 
 
 def history_lengths(lengths: Integers) -> Integers:
@@ -135,9 +133,66 @@ def history_lengths(lengths: Integers) -> Integers:
     return lengths * 4 // 5
 
 
-def _counts_before(events: Interactions, share: float) -> Integers:
-    """How many of each user's events precede the moment by which `share` of the log had happened."""
+def bound_before(bounds: Integers, sequences: Sequences, cuts: Integers) -> Integers:
+    """Each user's cut, moved back to where its basket begins."""
+    firsts = sequences.offsets[:-1]
+    return bounds[np.searchsorted(bounds, firsts + cuts.clip(min=0), "right") - 1] - firsts
+
+
+def bound_after(bounds: Integers, sequences: Sequences, cuts: Integers) -> Integers:
+    """Each user's cut, moved on to where the next basket begins, unless one begins there."""
+    firsts = sequences.offsets[:-1]
+    return bounds[np.searchsorted(bounds, firsts + cuts)] - firsts
+
+
+def _by_last(events: Interactions, bounds: Integers) -> Split:
+    sequences, lengths = events.sequences, events.sequences.lengths
+    test_starts = bound_before(bounds, sequences, lengths - 1)
+    valid_starts = bound_before(bounds, sequences, test_starts - 1)
+    is_long = valid_starts >= 2  # Two events stay, to learn from.
+    train_stops, valid_stops = np.where(is_long, valid_starts, lengths), np.where(is_long, test_starts, lengths)
+    valid, test = Holdout.cut(sequences, train_stops, valid_stops), Holdout.cut(sequences, valid_stops, lengths)
+    unit = "basket" if (lengths - valid_stops).max() > 1 else "event"
+    held_out = f"Held out for the test: the last {unit} of each of {len(test):,} users."
+    if events.shared_clock() is not None:
+        held_out += " Later events of other users were learnt, so production may be harder."
+    return Split.of(events, "last", train_stops, valid, test, held_out)
+
+
+def _by_random_users(events: Interactions, bounds: Integers) -> Split:
+    n_baskets = np.diff(np.searchsorted(bounds, events.sequences.offsets))
+    eligible = np.random.default_rng(0).permutation(np.flatnonzero(n_baskets >= 2))
+    tenth = max(1, len(eligible) // 10) if len(eligible) >= 3 else 0
+    return split_by_users(events, eligible[:tenth], eligible[tenth : 2 * tenth], "users", bounds)
+
+
+def _by_time(events: Interactions) -> Split:
     if events.times is None:
         raise InputError("The split by time needs a log with a time column.")
-    moment = np.partition(events.times, place := int(share * len(events)))[place]
-    return events.sequences.keep(events.times < moment).lengths
+    sequences, moments = events.sequences, events.times.moments()
+    places = [int(share * len(events)) for share in (0.8, 0.9)]
+    valid_begins, test_begins = np.partition(moments, places)[places]
+    train_stops, valid_stops = (sequences.keep(moments < moment).lengths for moment in (valid_begins, test_begins))
+    valid, test = (
+        Holdout.cut(sequences, train_stops, valid_stops),
+        Holdout.cut(sequences, valid_stops, sequences.lengths),
+    )
+    period = events.times.take(moments >= test_begins).span()
+    held_out = f"Held out for the test: all that {len(test):,} returning users did {period}, the log's last tenth."
+    return Split.of(events, "time", train_stops, valid, test, held_out)
+
+
+def _by_time_if_users_return(events: Interactions) -> Split | None:
+    if events.shared_clock() is None:
+        return None
+    try:
+        split = _by_time(events)
+    except InputError:
+        return None
+    later_users = np.count_nonzero(split.train.lengths < events.sequences.lengths) / 2  # In each of the two periods.
+    least = max(min(ENOUGH_RETURNING, len(events.user_ids) / 4), LEAST_RETURNING_SHARE * later_users)
+    return split if min(len(split.valid), len(split.test)) >= least else None
+
+
+def _has_baskets(events: Interactions) -> bool:
+    return len(events.basket_bounds()) <= len(events)

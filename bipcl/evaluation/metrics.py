@@ -3,63 +3,49 @@
 from typing import Any
 
 import numpy as np
+import scipy.special
 from numpy.typing import NDArray
 
+from ..data.holdout import Holdout
 from ..data.sequences import Integers
-from ..data.split import Holdout
-from ..scoring.scorer import Ranker
+from ..scoring.ranker import Ranker
 
-CUTOFFS = (20, 50)
+WATCHED_CUTOFF = 20
+"""Training watches recall at this, whichever cutoffs are reported."""
+
+PerUser = dict[str, NDArray[np.floating]]
+"""For each metric, such as "ndcg@20", a value for each user."""
+
+Metrics = dict[str, Any]
+"""The mean of each metric, `users`, and under `intervals` the half-width of each mean's 95% interval."""
 
 
-def evaluate(ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool) -> dict[str, Any]:
-    """Means over users, `coverage@k`, and under `intervals` the half-width of each mean's 95% interval."""
-    _, lists = ranker.rank_distributed(holdout.histories, max(CUTOFFS), filter_seen)
-    metrics = per_user(lists, holdout, CUTOFFS)
-    listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in CUTOFFS}
+def evaluate(
+    ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool, cutoffs: tuple[int, ...] = (20, 50)
+) -> tuple[Metrics, PerUser]:
+    """The metrics include `coverage@k`, and themselves again `by_activity`."""
+    _, lists = ranker.rank_distributed(holdout.histories, max(cutoffs), filter_seen)
+    values = per_user(lists, holdout, cutoffs)
+    listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in cutoffs}
     coverage = {f"coverage@{k}": int(count) / n_items for k, count in listed.items()}
-    return summarize(metrics) | coverage | {"by_activity": _by_activity(metrics, holdout.histories.lengths)}
+    return summarize(values) | coverage | {"by_activity": _by_activity(values, holdout.histories.lengths)}, values
 
 
-def summarize(metrics: dict[str, NDArray[np.floating]]) -> dict[str, Any]:
-    means = {name: float(values.mean()) for name, values in metrics.items()}
-    intervals = {name: _half_width(values) for name, values in metrics.items()}
-    return means | {"users": len(next(iter(metrics.values()))), "intervals": intervals}
+def watched_recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
+    _, lists = ranker.rank_distributed(holdout.histories, WATCHED_CUTOFF, filter_seen)
+    return float(np.mean(holdout.hits(lists).sum(1) / holdout.target_counts))
 
 
-def _by_activity(metrics: dict[str, NDArray[np.floating]], lengths: Integers) -> dict[str, Any]:
-    """For about a third of the users at a time, by the number of events in their history."""
-    thirds = np.searchsorted(np.quantile(lengths, [1 / 3, 2 / 3]), lengths)
-    groups = (thirds == third for third in np.unique(thirds))
-    return {
-        f"{lengths[group].min()}–{lengths[group].max()} events": summarize({m: v[group] for m, v in metrics.items()})
-        for group in groups
-    }
-
-
-def recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
-    """Recall@20, which training watches."""
-    return float(
-        per_user(ranker.rank_distributed(holdout.histories, 20, filter_seen)[1], holdout, (20,))["recall@20"].mean()
-    )
-
-
-def _half_width(values: NDArray[np.floating]) -> float:
-    """Wilson's, for values in [0, 1]: close to 1.96 standard errors, but never 0 for a few equal values."""
-    n, z = len(values), 1.96
-    return float(z * np.sqrt(values.var() / n + (z / (2 * n)) ** 2) / (1 + z * z / n))
-
-
-def per_user(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> dict[str, NDArray[np.floating]]:
+def per_user(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> PerUser:
     """`lists` is [users, k], best first, with -1 where a list has run out."""
     all_hits = holdout.hits(lists)
     discounts = 1 / np.log2(np.arange(max(cutoffs)) + 2)
     ideal = np.cumsum(discounts)
-    metrics: dict[str, NDArray[np.floating]] = {}
+    values: PerUser = {}
     for k in cutoffs:
         hits = all_hits[:, :k]
         count, gain = hits.sum(1), hits @ discounts[: hits.shape[1]]
-        metrics |= {
+        values |= {
             f"recall@{k}": count / holdout.target_counts,
             f"ndcg@{k}": gain / ideal[np.minimum(holdout.target_counts, k) - 1],
             # The papers take the ideal from the number of hits, not of targets.
@@ -67,4 +53,36 @@ def per_user(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> dic
             f"hr@{k}": (count > 0).astype(float),
             f"mrr@{k}": (hits / np.arange(1, hits.shape[1] + 1)).max(1),
         }
-    return metrics
+    return values
+
+
+def summarize(values: PerUser) -> Metrics:
+    means = {name: float(per_user.mean()) for name, per_user in values.items()}
+    intervals = {name: _wilson_half_width(per_user) for name, per_user in values.items()}
+    return means | {"users": len(next(iter(values.values()))), "intervals": intervals}
+
+
+def paired_half_width(gains: NDArray[np.floating]) -> float:
+    """Of the 95% interval of a mean difference in [-1, 1]: Student's, with one more user's worth of doubt.
+
+    That keeps a few users who all agree from looking certain.
+    """
+    n = len(gains)
+    return float(scipy.special.stdtrit(n, 0.975) * np.sqrt((gains.var() + 1 / n) / n))
+
+
+def _wilson_half_width(values: NDArray[np.floating]) -> float:
+    """For values in [0, 1]: close to 1.96 standard errors, but never 0 for a few equal values."""
+    n, z = len(values), 1.96
+    return float(z * np.sqrt(values.var() / n + (z / (2 * n)) ** 2) / (1 + z * z / n))
+
+
+def _by_activity(values: PerUser, lengths: Integers) -> dict[str, Metrics]:
+    """For about a third of the users at a time, by the number of events in their history."""
+    thirds = np.searchsorted(np.quantile(lengths, [1 / 3, 2 / 3]), lengths)
+    groups = {}
+    for third in np.unique(thirds):
+        is_member = thirds == third
+        label = f"{lengths[is_member].min()}–{lengths[is_member].max()} events"
+        groups[label] = summarize({name: per_user[is_member] for name, per_user in values.items()})
+    return groups

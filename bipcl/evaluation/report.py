@@ -7,7 +7,7 @@ import jinja2
 import numpy as np
 
 from ..scoring.fitted import Fitted
-from .table import figure_tables, footnotes
+from .table import describe_changes, footnotes, metric_tables, opening
 
 EXAMPLES, SHOWN_ITEMS = 4, 6
 
@@ -17,13 +17,15 @@ def render_report(fitted: Fitted) -> str:
     template = files(__package__).joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         metrics=metrics,
-        tables=figure_tables(metrics),
+        opening=opening(metrics),
+        changes=describe_changes(metrics["update"]) if "update" in metrics else "",
+        tables=metric_tables(metrics),
         footnotes=footnotes(metrics),
         charts=[
             _chart(curve, *named) for named in (("loss", "Training loss"), ("recall", "Validation recall@20")) if curve
         ],
         examples=_examples(fitted),
-        settings={"preset": fitted.preset, "seed": fitted.seed, **vars(fitted.scorer.model.settings)},
+        settings={"preset": fitted.preset, "seed": fitted.seed, **vars(fitted.settings)},
     )
 
 
@@ -37,13 +39,17 @@ def _chart(curve: list[dict[str, float]], key: str, title: str) -> dict[str, Any
 
 def _examples(fitted: Fitted) -> list[dict[str, Any]]:
     events = fitted.events
+
+    def labelled(codes: np.ndarray) -> list[dict[str, Any]]:
+        return [{"id": item, "name": events.item_names.get(item, "")} for item in events.item_ids[codes].tolist()]
+
     users = np.unique(np.linspace(0, len(events.user_ids) - 1, EXAMPLES).astype(int))
-    _, lists = fitted.scorer.rank(events.sequences.take(users), SHOWN_ITEMS, fitted.filter_seen)
+    _, lists = fitted.scorer.rank(fitted.histories.take(users), SHOWN_ITEMS, fitted.filter_seen)
     return [
         {
             "user": events.user_ids[user],
-            "history": events.item_ids[events.sequences[user][-SHOWN_ITEMS:]],
-            "recommended": events.item_ids[items[items >= 0]],
+            "history": labelled(events.sequences[user][-SHOWN_ITEMS:]),
+            "recommended": labelled(items[items >= 0]),
         }
         for user, items in zip(users, lists, strict=True)
     ]

@@ -1,30 +1,101 @@
-"""A model's figures beside those of the baselines."""
+"""A scorer's metrics beside those of the baselines, and the verdict that follows."""
 
-from typing import Any
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
-from ..data.sequences import Sequences
-from ..data.split import Holdout
-from ..scoring.baselines import WalkRanker
-from ..scoring.scorer import PopularRanker, Scorer
-from .metrics import evaluate
+import numpy as np
+from numpy.typing import NDArray
 
-OF_SAVED_MODEL = "These figures belong to the saved model."
+from ..data.holdout import Holdout
+from ..data.interactions import Interactions
+from ..scoring.baselines import OwnItemsRanker, PopularRanker, WalkRanker
+from ..scoring.ranker import Ranker
+from ..scoring.scorer import Scorer
+from .metrics import Metrics, evaluate, paired_half_width
 
 WALK_USERS = 5000
-"""The walk costs two passes over the graph for every 64 users, so it is judged on a sample of no more than this."""
+"""The walk costs two passes over the graph for every 64 users, so it ranks for a sample of no more than this."""
 
 
-def judge(ranker: Scorer, train: Sequences, parts: dict[str, Holdout], filter_seen: bool) -> dict[str, Any]:
-    """The baselines learn from `train`. Parts without users are skipped."""
-    n_items, parts = ranker.model.n_items, {name: part for name, part in parts.items() if len(part)}
-    if not parts:
-        return {"filter_seen": filter_seen, "baselines": {}}
-    popular, walk = PopularRanker.of(train, n_items), WalkRanker(train, n_items)
-    baselines = {
-        "most popular": {name: evaluate(popular, part, n_items, filter_seen) for name, part in parts.items()},
-        "graph walk": {
-            name: evaluate(walk, part.sample(WALK_USERS), n_items, filter_seen) for name, part in parts.items()
-        },
+class Verdict(TypedDict):
+    """The model against the baseline that it gains least on, for the same users."""
+
+    outcome: Literal["better", "worse", "unclear"]
+    metric: str
+    baseline: str
+    model_value: float
+    baseline_value: float
+    gain: float
+    interval: float
+    """Half the gain's 95% interval, taken user by user."""
+    users: int
+
+
+class Results(TypedDict):
+    filter_seen: bool
+    cutoffs: list[int]
+    baselines: dict[str, dict[str, Metrics]]
+    """By name, and then by part."""
+    valid: NotRequired[Metrics]
+    test: NotRequired[Metrics]
+    verdict: NotRequired[Verdict]
+
+
+class Protocol(NamedTuple):
+    cutoffs: tuple[int, ...]
+    filter_seen: bool
+    """Whether the model removes seen items."""
+    forbids_seen: bool
+    """Whether the user demands that. Otherwise a baseline may win by recommending them."""
+
+
+class Baseline(NamedTuple):
+    ranker: Ranker
+    filter_seen: bool
+    most_users: int = 2**62
+
+
+def compare(scorer: Scorer, train: Interactions, valid: Holdout | None, test: Holdout, protocol: Protocol) -> Results:
+    """The baselines count `train`, which is numbered as the scorer's catalogue. Parts without users are skipped."""
+    n_items, cutoffs = scorer.model.n_items, protocol.cutoffs
+    parts = {name: part for name, part in {"valid": valid, "test": test}.items() if part}
+    baselines = _baselines(train, protocol) if parts else {}
+    results = Results(
+        filter_seen=protocol.filter_seen, cutoffs=list(cutoffs), baselines={name: {} for name in baselines}
+    )
+    metric = f"recall@{cutoffs[0]}"
+    for part, holdout in parts.items():
+        metrics, values = evaluate(scorer, holdout, n_items, protocol.filter_seen, cutoffs)
+        results["valid" if part == "valid" else "test"] = metrics
+        verdicts = []
+        for name, baseline in baselines.items():
+            rows = holdout.sample_rows(baseline.most_users)
+            metrics, others = evaluate(baseline.ranker, holdout.take(rows), n_items, baseline.filter_seen, cutoffs)
+            results["baselines"][name][part] = metrics
+            verdicts.append(_verdict(metric, name, values[metric][rows], others[metric]))
+        results["verdict"] = min(verdicts, key=lambda verdict: verdict["gain"])  # The test's replaces validation's.
+    return results
+
+
+def _baselines(train: Interactions, protocol: Protocol) -> dict[str, Baseline]:
+    n_items, recently = len(train.item_ids), PopularRanker.recently(train)
+    own = {} if protocol.forbids_seen else {"own most bought": Baseline(OwnItemsRanker(recently), filter_seen=False)}
+    return {
+        "most popular": Baseline(PopularRanker.of(train.sequences, n_items), protocol.filter_seen),
+        "recently popular": Baseline(recently, protocol.filter_seen),
+        **own,
+        "graph walk": Baseline(WalkRanker(train.sequences, n_items), protocol.filter_seen, WALK_USERS),
     }
-    figures = {name: evaluate(ranker, part, n_items, filter_seen) for name, part in parts.items()}
-    return {"filter_seen": filter_seen, **figures, "baselines": baselines}
+
+
+def _verdict(metric: str, baseline: str, ours: NDArray[np.floating], theirs: NDArray[np.floating]) -> Verdict:
+    gain, interval = float((ours - theirs).mean()), paired_half_width(ours - theirs)
+    return Verdict(
+        outcome="better" if gain > interval else "worse" if gain < -interval else "unclear",
+        metric=metric,
+        baseline=baseline,
+        model_value=float(ours.mean()),
+        baseline_value=float(theirs.mean()),
+        gain=gain,
+        interval=interval,
+        users=len(ours),
+    )

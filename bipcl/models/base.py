@@ -59,6 +59,10 @@ class Model(nn.Module, ABC):
         # A larger catalogue learns more slowly and costs more to rank.
         return {"validate_every": 200 * min(max(n_items // 20_000, 1), 5)}
 
+    def batch_bytes(self, length: int) -> int:
+        """About how much memory a step's activations take, if no history is longer than this."""
+        return 40 * self.settings.batch_size * (self.settings.negatives + length) * self.item_vectors.shape[1]
+
     def prepare(self, train: Sequences) -> None:
         """Builds, on the model's device, what `loss` and `refresh` need besides the weights. It is not saved."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import distributed
-from ..data.split import Holdout
+from ..data.holdout import Holdout
 from .bonus import describe_events
 from .scorer import Scorer
 
@@ -22,24 +22,24 @@ BOUNDS = [(0.05, None), (0, None), (None, None), (None, None)]
 
 
 @torch.no_grad()
-def fit_bonus(ranker: Scorer, valid: Holdout) -> None:
-    if ranker.bonus is None:
+def fit_bonus(scorer: Scorer, valid: Holdout) -> None:
+    if scorer.bonus is None:
         return
-    weights, valid = ranker.bonus.weights, valid.take(np.flatnonzero(valid.histories.lengths)).sample(USERS)
+    weights, valid = scorer.bonus.weights, valid.take(np.flatnonzero(valid.histories.lengths)).sample(USERS)
     if not len(valid):
         weights.zero_()
         return
-    users, vectors = ranker.user_vectors(ranker.recent(valid.histories)), ranker.model.item_vectors
+    users, vectors = scorer.user_vectors(scorer.recent(valid.histories)), scorer.model.item_vectors
     spread = (users[:256, 0] @ vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
     weights.copy_(spread * torch.tensor(SCOUTING))
-    scores, candidates = ranker.rank_distributed(valid.histories, CANDIDATES, filter_seen=False)
+    scores, candidates = scorer.rank_distributed(valid.histories, CANDIDATES, filter_seen=False)
     credit = valid.hits(candidates) / valid.target_counts[:, None]
 
     hit = np.flatnonzero(credit.any(1))
     fitted = np.array(PRIOR)
     if len(hit):
         scores_hit, items = (torch.as_tensor(x[hit], device=vectors.device) for x in (scores, candidates))
-        histories = ranker.recent(valid.histories.take(hit))
+        histories = scorer.recent(valid.histories.take(hit))
         dots = (vectors[items] @ users[hit].mT).amax(2) / spread
         is_own = (items[:, :, None] == histories.items[:, None, :]).float()
         repeat, recent = (is_own @ torch.stack(describe_events(histories), dim=2)).unbind(2)

@@ -1,51 +1,71 @@
-"""A trained model together with the ids and histories that make it usable."""
+"""A trained scorer together with the ids and histories that make it usable."""
 
-import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from ..data.interactions import Interactions, positions_in
+from ..data.ids import IdMap, as_list
+from ..data.interactions import Interactions
 from ..data.sequences import Integers, Sequences
-from ..errors import InputError, unknown_name
-from ..models import MODELS
-from ..storage.files import damaged, load_model, save_model, with_prefix, without_prefix
-from .bonus import Bonus
-from .scorer import PopularRanker, Scorer
+from ..errors import InputError
+from ..settings import Settings
+from .scorer import Scorer
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Fitted:
     model_name: str
     preset: str
     seed: int
     scorer: Scorer
     events: Interactions
-    """Every known user's history. Its item ids are the model's catalogue."""
+    """The whole log. Its first item ids are the scorer's catalogue; any others were only in held-out events."""
     learnt_counts: Integers
     """How many of each user's first events the model has learnt from."""
     filter_seen: bool
     metrics: dict[str, Any]
+    removed_pairs: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The `pair_hashes` of learnt events that a replacing log has removed. They must never become targets."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.scorer.model.settings
+
+    @cached_property
+    def item_ids(self) -> pd.Index:
+        """The catalogue."""
+        return self.events.item_ids[: self.scorer.model.n_items]
+
+    @cached_property
+    def item_names(self) -> pd.Index | None:
+        """For each of the log's items, and empty where one has none."""
+        names = self.events.item_names
+        return pd.Index([names.get(item, "") for item in self.events.item_ids.tolist()]) if names else None
+
+    @cached_property
+    def histories(self) -> Sequences:
+        """Each user's events within the catalogue."""
+        sequences = self.events.sequences
+        is_whole = len(self.item_ids) == len(self.events.item_ids)
+        return sequences if is_whole else sequences.keep(sequences.items < len(self.item_ids))
 
     def learnt_events(self) -> Interactions:
-        sequences = self.events.sequences.take(np.arange(len(self.learnt_counts)), 0, self.learnt_counts)
-        return dataclasses.replace(self.events, sequences=sequences)
+        return self.events.first(self.learnt_counts).in_catalogue(self.item_ids)
 
-    def known_users(self, users: Iterable[Hashable] | None) -> tuple[pd.Index, Sequences]:
+    def known_users(self, users: Iterable[Hashable]) -> tuple[pd.Index, Sequences]:
         """The users' ids, and their histories as item codes."""
-        names = pd.Index(_as_list(users, "users"))
-        return names, self.events.sequences.take(self.user_codes(names))
+        codes = self.user_codes(users := as_list(users, "users"))
+        is_as_given = all(isinstance(user, str | int) for user in users)
+        return pd.Index(users) if is_as_given else self.events.user_ids[codes], self.histories.take(codes)
 
-    def user_codes(self, names: pd.Index) -> Integers:
-        codes = positions_in(self.events.user_ids, names)
-        if (codes < 0).any():
-            unknown, example = names[codes < 0].tolist(), self.events.user_ids[:1].tolist()[0]
+    def user_codes(self, users: list[Hashable]) -> Integers:
+        codes = self._user_map.positions(users)
+        if unknown := [user for user, code in zip(users, codes, strict=True) if code < 0]:
+            example = self.events.user_ids[:1].tolist()[0]
             raise InputError(
                 f"Unknown users: {_some(unknown)}. Known ids look like {example!r}. For a new user, pass a history."
             )
@@ -55,77 +75,30 @@ class Fitted:
         """The histories' names, and their known items as codes."""
         if not isinstance(histories, Mapping):
             raise InputError('histories must map a name to item ids, as in {"guest": ["a", "b"]}.')
-        coded = [self.item_codes(history, "A history") for history in histories.values()]
-        sequences = Sequences.from_lengths([code for codes in coded for code in codes], list(map(len, coded)))
-        return pd.Index(list(histories), tupleize_cols=False), sequences
+        lists = [as_list(history, "A history") for history in histories.values()]
+        codes = self.item_codes([item for items in lists for item in items])
+        sequences = Sequences.from_lengths(codes, [len(items) for items in lists])
+        return pd.Index(list(histories), tupleize_cols=False), sequences.keep(codes >= 0)
 
-    def item_codes(self, items: Iterable[Hashable], name: str) -> list[int]:
-        """Of the known items among them."""
-        code_of = self._code_of
-        return [code for item in _as_list(items, name) if (code := code_of.get(str(item))) is not None]
+    def item_codes(self, items: list[Hashable]) -> Integers:
+        """-1 for an item outside the catalogue."""
+        return self._item_map.positions(items)
 
-    def known_items(self, items: Iterable[Hashable]) -> list[int]:
+    def known_items(self, items: Iterable[Hashable]) -> Integers:
         """The codes of items that must all be known."""
-        items = _as_list(items, "items")
-        if unknown := [item for item in items if str(item) not in self._code_of]:
+        codes = self.item_codes(items := as_list(items, "items"))
+        if unknown := [item for item, code in zip(items, codes, strict=True) if code < 0]:
             raise InputError(f"Unknown items: {_some(unknown)}.")
-        return self.item_codes(items, "items")
+        return codes
 
     @cached_property
-    def _code_of(self) -> dict[str, int]:
-        """By text, so that 7 finds the item read from a file as "7", and the command line finds the item 7."""
-        return {str(item): code for code, item in enumerate(self.events.item_ids.tolist())}
+    def _user_map(self) -> IdMap:
+        return IdMap(self.events.user_ids)
 
-    def save(self, folder: Path) -> None:
-        model, sequences = self.scorer.model, self.events.sequences
-        description = {
-            "model": self.model_name,
-            "preset": self.preset,
-            "seed": self.seed,
-            "settings": dataclasses.asdict(model.settings),
-            "filter_seen": self.filter_seen,
-            "metrics": self.metrics,
-            "item_ids": self.events.item_ids.tolist(),
-            "user_ids": self.events.user_ids.tolist(),
-        }
-        arrays = {
-            "popularity": self.scorer.popular.counts,
-            "items": sequences.items,
-            "offsets": sequences.offsets,
-            "learnt": self.learnt_counts,
-        }
-        tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
-        if self.scorer.bonus is not None:
-            tensors |= with_prefix("bonus", self.scorer.bonus.state_dict())
-        save_model(folder, description, tensors | with_prefix("model", model.state_dict()))
-
-    @classmethod
-    def load(cls, folder: Path, device: torch.device) -> "Fitted":
-        saved, tensors = load_model(folder)
-        try:
-            if saved["model"] not in MODELS:
-                raise unknown_name("model", saved["model"], MODELS)
-            model_type = MODELS[saved["model"]]
-            with torch.random.fork_rng([]):
-                model = model_type(len(saved["item_ids"]), model_type.settings_type.of(saved["settings"]))
-            model.load_state_dict(without_prefix("model", tensors))
-            arrays = {name: tensor.numpy() for name, tensor in without_prefix("events", tensors).items()}
-            sequences = Sequences(arrays["items"], arrays["offsets"])
-            events = Interactions(pd.Index(saved["user_ids"]), pd.Index(saved["item_ids"]), sequences)
-            bonus = Bonus(**without_prefix("bonus", tensors)).to(device) if model.settings.links else None
-            parts = (Scorer(model, PopularRanker(arrays["popularity"]), bonus), events, arrays["learnt"])
-            fitted = cls(saved["model"], saved["preset"], saved["seed"], *parts, saved["filter_seen"], saved["metrics"])
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise damaged(folder, error) from error
-        model.requires_grad_(False).eval().to(device)
-        return fitted
+    @cached_property
+    def _item_map(self) -> IdMap:
+        return IdMap(self.item_ids)
 
 
 def _some(ids: list[Hashable]) -> str:
     return ", ".join(map(repr, ids[:5])) + ", …" * (len(ids) > 5)
-
-
-def _as_list(ids: Iterable[Hashable] | None, name: str) -> list[Hashable]:
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise InputError(f"{name} must be a list of ids, got {ids!r}.")
-    return list(ids)

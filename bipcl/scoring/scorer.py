@@ -1,22 +1,16 @@
-"""From histories of item codes to ranked lists."""
-
-from abc import ABC, abstractmethod
-from functools import cached_property
+"""Ranks items by a network's dot products plus the terms that are counted from events."""
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import bipcl_kernels as bk
 
-from .. import distributed
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
+from .baselines import PopularRanker
 from .bonus import Bonus
-
-Ranking = tuple[NDArray[np.floating], Integers]
-"""Scores and items, both [histories, k], best first. A list that runs out is filled up with item -1."""
+from .ranker import Ranker, Ranking, concatenated, places_in
 
 ENCODED_PLACES = 1 << 14
 """How many places of history are encoded at a time."""
@@ -24,54 +18,18 @@ RANKED_PLACES = 1 << 16
 """How many are ranked at a time, which bounds the memory of their bonus."""
 
 
-class Ranker(ABC):
-    @abstractmethod
-    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking: ...
-
-    def rank_distributed(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        """Each process ranks its share, and all get every list."""
-        if distributed.world_size == 1 or len(histories) < distributed.world_size:
-            return distributed.from_rank_0(lambda: self.rank(histories, k, filter_seen))
-        share = histories.take(np.array_split(np.arange(len(histories)), distributed.world_size)[distributed.rank])
-        scores, items = zip(*distributed.all_gather(self.rank(share, k, filter_seen)), strict=True)
-        return np.concatenate(scores), np.concatenate(items)
-
-
-class PopularRanker(Ranker):
-    """Scores an item by its number of training events. Given `candidates`, it ranks only those."""
-
-    def __init__(self, counts: Integers, candidates: Integers | None = None) -> None:
-        self.counts, self.candidates = counts, candidates
-
-    @cached_property
-    def order(self) -> Integers:
-        items = np.arange(len(self.counts)) if self.candidates is None else self.candidates
-        return items[np.argsort(-self.counts[items], kind="stable")]
-
-    @classmethod
-    def of(cls, train: Sequences, n_items: int) -> "PopularRanker":
-        return cls(np.bincount(train.items, minlength=n_items))
-
-    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        k = min(k, len(self.order))
-        places = np.tile(np.arange(k), (len(histories), 1))
-        if filter_seen:
-            # The j-th seen place, less j, is the number of unseen places before it. Every later entry moves down.
-            keys = np.unique(histories.recoded(places_in(self.order, len(self.counts))).pair_keys())
-            owners = keys >> 32
-            unseen_before = (keys & 0xFFFFFFFF) - (np.arange(len(keys)) - np.searchsorted(owners, owners))
-            shifts = np.zeros((len(histories), k + 1), np.int64)
-            np.add.at(shifts, (owners, np.minimum(unseen_before, k)), 1)
-            places += shifts[:, :k].cumsum(1)
-        items = np.append(self.order, -1)[np.minimum(places, len(self.order))]
-        return np.where(items >= 0, self.counts[items], -np.inf), items
-
-
 class Scorer(Ranker):
     """Ranks by the model and any bonus. An empty history gets the popular items, whose candidates hold for both."""
 
     def __init__(self, model: Model, popular: PopularRanker, bonus: Bonus | None = None) -> None:
         self.model, self.popular, self.bonus = model, popular, bonus
+
+    @classmethod
+    def of(cls, model: Model, train: Sequences) -> "Scorer":
+        """Counts all that the score takes from events directly. The bonus starts with weights of 0."""
+        links, device = model.settings.links, model.item_vectors.device
+        bonus = Bonus.of(train, model.n_items, links).to(device) if links else None
+        return cls(model, PopularRanker.of(train, model.n_items), bonus)
 
     def among(self, candidates: Integers) -> "Scorer":
         return Scorer(self.model, PopularRanker(self.popular.counts, candidates), self.bonus)
@@ -102,9 +60,7 @@ class Scorer(Ranker):
         size = max(1, RANKED_PLACES // self.model.settings.max_history)
         if len(histories) <= size:
             return self._rank_known(histories, k, filter_seen)
-        chunks = np.split(np.arange(len(histories)), range(size, len(histories), size))
-        scores, items = zip(*(self._rank_known(histories.take(chunk), k, filter_seen) for chunk in chunks), strict=True)
-        return np.concatenate(scores), np.concatenate(items)
+        return concatenated([self._rank_known(histories.take(rows), k, filter_seen) for rows in histories.chunks(size)])
 
     @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
@@ -134,10 +90,3 @@ def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     scores[:, 1:].masked_fill_(items[:, 1:] == items[:, :-1], -torch.inf)
     best, places = scores.topk(lists[0][0].shape[1])
     return best, items.gather(1, places).masked_fill_(best == -torch.inf, -1)
-
-
-def places_in(items: Integers, n_items: int) -> Integers:
-    """For each item of the catalogue, its place in `items`, or -1."""
-    places = np.full(n_items, -1)
-    places[items] = np.arange(len(items))
-    return places

@@ -54,6 +54,6 @@ def export(fitted: Fitted, folder: Path) -> None:
     assert program is not None
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "user_encoder.onnx", program.model_proto.SerializeToString())
-    write_atomically(folder / "item_ids.json", json.dumps(fitted.events.item_ids.tolist()).encode())
+    write_atomically(folder / "item_ids.json", json.dumps(fitted.item_ids.tolist()).encode())
     with replacing(folder / "item_vectors.npy") as file:
         np.save(file, model.item_vectors.cpu().numpy(), allow_pickle=False)

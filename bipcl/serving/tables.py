@@ -12,22 +12,26 @@ import pyarrow.parquet
 
 from ..data.arrow import is_text
 from ..errors import InputError
-from ..scoring.scorer import Ranking
+from ..scoring.fitted import Fitted
+from ..scoring.ranker import Ranking
 from ..storage.files import replacing
 
 SOURCES = pd.Index(["popular", "model"])
 
 
-def as_frame(names: pd.Index, item_ids: pd.Index, ranking: Ranking, from_model: np.ndarray) -> pd.DataFrame:
+def as_frame(names: pd.Index, fitted: Fitted, ranking: Ranking, from_model: np.ndarray) -> pd.DataFrame:
     scores, items = ranking
     rows, places = np.nonzero(items >= 0)
+    listed = items[rows, places]
     columns = {
         "user_id": names.array.take(rows),
-        "item_id": item_ids.array.take(items[rows, places]),
+        "item_id": fitted.item_ids.array.take(listed),
         "score": scores[rows, places].astype(np.float32),
         "rank": places + 1,
         "source": SOURCES.array.take(from_model[rows].astype(np.intp)),
     }
+    if fitted.item_names is not None:
+        columns["item_name"] = fitted.item_names.array.take(listed)
     return pd.DataFrame(columns, copy=False)
 
 

@@ -1,71 +1,33 @@
-"""A model or a checkpoint on disk: `model.json`, and the safetensors file that it names. Nothing is pickled.
-
-The tensor file's name holds its checksum, so a new one never replaces the old. A save takes effect in one step,
-when `model.json` is renamed into place; until then the previous model opens as before.
-"""
+"""Files that appear whole or not at all, and the lock that gives a folder one writer."""
 
 import contextlib
-import hashlib
-import json
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import safetensors.torch
-from torch import Tensor
+import filelock
 
 from ..errors import InputError
 
-FORMAT_VERSION = 2
-DESCRIPTION = "model.json"
+PARTIAL = f".*.{'[0-9a-f]' * 12}.bipcl-partial"
+"""Matches the files that are still being written."""
 
 
-def save_model(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+@contextlib.contextmanager
+def locked(folder: Path, patience: float) -> Iterator[None]:
+    """Waits up to `patience` seconds for another writer. A thread may nest it, and a killed process lets go."""
     folder.mkdir(parents=True, exist_ok=True)
-    content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
-    checksum = hashlib.sha256(content).hexdigest()
-    tensor_file = _tensor_file(folder, checksum)
-    header = {"format_version": FORMAT_VERSION, "tensors_sha256": checksum}
-    text = json.dumps(header | description)
-    write_atomically(tensor_file, content)
-    write_atomically(folder / DESCRIPTION, text.encode())
-    pattern = f"tensors-{'[0-9a-f]' * 16}.safetensors"
-    for old in {*folder.glob(pattern), *folder.glob(f".{pattern}.partial")} - {tensor_file}:
-        old.unlink()
-
-
-def load_description(folder: Path) -> dict[str, Any]:
-    if not (folder / DESCRIPTION).is_file():
-        raise InputError(f"{folder} holds no saved model: it has no {DESCRIPTION}.")
+    lock = filelock.FileLock((folder / ".lock").resolve(), is_singleton=True)
     try:
-        description = json.loads((folder / DESCRIPTION).read_bytes())
-        is_newer = (version := description["format_version"]) > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged(folder, error) from error
-    if is_newer:
-        raise InputError(
-            f"{folder} has format version {version}; this bipcl reads up to {FORMAT_VERSION}. Upgrade bipcl."
-        )
-    return description
-
-
-def load_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    description = load_description(folder)
+        lock.acquire(timeout=patience, poll_interval=0.01)
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing to {folder}.") from None
     try:
-        tensor_file = _tensor_file(folder, description["tensors_sha256"])
-        content = tensor_file.read_bytes()
-    except (KeyError, TypeError, FileNotFoundError) as error:
-        raise damaged(folder, error) from error
-    if hashlib.sha256(content).hexdigest() != description["tensors_sha256"]:
-        raise damaged(folder, f"{tensor_file.name} does not match its checksum")
-    return description, safetensors.torch.load(content)
-
-
-def damaged(folder: Path, cause: object) -> InputError:
-    return InputError(
-        f"The model in {folder} is damaged: {f'it lacks {cause}' if isinstance(cause, KeyError) else cause}."
-    )
+        yield
+    finally:
+        lock.release()
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -76,26 +38,29 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write. `path` keeps its old content until the new one is wholly on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
+    with partial_of(path) as partial:
+        with durable(partial) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
         partial.replace(path)
+
+
+@contextlib.contextmanager
+def partial_of(path: Path) -> Iterator[Path]:
+    """A name beside `path` that no other writer has. Errors that concern it name `path`."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(6)}.bipcl-partial")
+    try:
+        yield partial
     except OSError as error:
+        if error.filename not in (None, str(partial)):
+            raise
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
-
-
-def without_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
-
-
-def _tensor_file(folder: Path, checksum: str) -> Path:
-    return folder / f"tensors-{checksum[:16]}.safetensors"
+@contextlib.contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,107 +1,78 @@
-"""The folder of a run: who may write to it, its checkpoint, and its TensorBoard log.
-
-With several processes, only the first process touches the folder.
-"""
+"""The folder of a run: who may write to it, and its checkpoint. With several processes, only rank 0 touches it."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import filelock
+from torch import Tensor
 
 from .. import distributed
-from ..errors import InputError, import_extra
-from ..settings import Settings
-from ..training.trainer import Trainer
-from .files import DESCRIPTION, FORMAT_VERSION, damaged, load_description, load_model, save_model
+from ..errors import InputError
+from .archive import DESCRIPTION, Archive, damaged, read_archive, write_archive
+from .files import locked
+from .migrations import migrate_checkpoint
 
-EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph"}
-"""The settings that a resumed run may change, since the steps so far did not depend on them."""
+CHECKPOINT, METRICS, REPORT = "checkpoint", "metrics.json", "report.html"
+
+CLAIM_PATIENCE = 2
+"""Seconds that a run waits for another writer: enough for a small save to end."""
 
 
+class Checkpoint(NamedTuple):
+    identity: dict[str, Any]
+    """All that tells one run from another, besides its settings."""
+    settings: dict[str, Any]
+    """Those that the steps so far depend on."""
+    given: list[str]
+    """The settings that the user chose. The others came from the preset of the day."""
+    progress: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
 class RunFolder:
-    def __init__(self, path: Path, resume: bool = False, overwrite: bool = False, tensorboard: bool = False) -> None:
-        self.path, self.resume, self.overwrite = path, resume, overwrite
-        self.checkpoint = path / "checkpoint"
-        self.log_type = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter if tensorboard else None
-        self.log: Any = None
-        self.begun_in = FORMAT_VERSION
-        self.identity: dict[str, Any] = {}
+    path: Path
+    resume: bool = False
+    overwrite: bool = False
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder for this run. Whatever forbids that shows now, not after training."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as held:
-            try:
-                held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise InputError(f"Another run is writing to {self.path}.") from None
-            resumable = (self.checkpoint / DESCRIPTION).exists()
-            occupied = resumable or any(
-                (self.path / name).exists() for name in (DESCRIPTION, "metrics.json", "report.html")
-            )
-            if occupied and not (self.overwrite or (self.resume and resumable)):
-                resume = "--resume to continue it, " * resumable
-                raise InputError(
-                    f"{self.path} already holds a run. Pass {resume}--overwrite to replace it, or another --out."
-                )
-            if self.log_type:
-                self.log = held.enter_context(self.log_type(str(self.path / "tensorboard")))
+        with locked(self.path, CLAIM_PATIENCE) if distributed.rank == 0 else contextlib.nullcontext():
+            if distributed.rank == 0:
+                self._refuse_if_occupied()
             yield
 
-    def inherited_settings(self, settings_type: type[Settings]) -> dict[str, Any]:
-        """Presets change between formats, so a run begun under an earlier one goes on with the settings it had."""
-        saved = distributed.from_rank_0(lambda: load_description(self.checkpoint) if self._is_resuming() else {})
-        if (begun_in := saved.get("begun_in_format", saved.get("format_version"))) in (None, FORMAT_VERSION):
-            return {}
-        self.begun_in, began, defaults = begun_in, saved.get("identity", {}), vars(settings_type())
-        return {name: began.get(name, default) for name, default in defaults.items() if name not in EXTENDABLE}
+    def checkpoint_to_resume(self) -> Checkpoint | None:
+        return distributed.from_rank_0(lambda: self._read() if self.resume and self._has_checkpoint() else None)
 
-    def _is_resuming(self) -> bool:
-        return self.resume and (self.checkpoint / DESCRIPTION).exists()
-
-    def start(self, trainer: Trainer, identity: dict[str, Any]) -> None:
-        """Restores the checkpoint, or writes a first one. `identity` is all that tells one run from another."""
-        self.identity = {name: value for name, value in identity.items() if name not in EXTENDABLE}
-        checkpoint = distributed.from_rank_0(lambda: load_model(self.checkpoint) if self._is_resuming() else None)
-        if checkpoint is None:
-            self._save(trainer)
-            return
-        saved, tensors = checkpoint
-        try:
-            began = {"processes": 1} | saved["identity"]
-            changed = [name for name, value in began.items() if self.identity.get(name) != value]
-            if not changed:
-                trainer.restore(saved["progress"], tensors)
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise damaged(self.checkpoint, error) from error
-        if changed and self.overwrite:
-            self._save(trainer)
-        elif changed:
-            before = ", ".join(
-                "other data" if name in ("data", "held_out") else f"{name}={began[name]}" for name in changed
-            )
-            raise InputError(f"The run in {self.path} cannot be resumed this way: it was started with {before}.")
-
-    def after_validation(self, trainer: Trainer) -> None:
-        point = trainer.progress.curve[-1]
-        if self.log:
-            self.log.add_scalar("train/loss", point["loss"], point["step"])
-            self.log.add_scalar("valid/recall@20", point["recall"], point["step"])
-        # A validation that `max_steps` forced out of turn is not kept, since a longer run would not have had it.
-        if point["step"] % trainer.settings.validate_every == 0:
-            self._save(trainer)
-
-    def forget_checkpoint(self) -> None:
-        """Once a newer model has replaced the run, resuming it would undo that."""
-        if (self.checkpoint / DESCRIPTION).exists():
-            shutil.rmtree(self.checkpoint)
-
-    def _save(self, trainer: Trainer) -> None:
-        progress, tensors = trainer.state()
-        description = {"begun_in_format": self.begun_in, "identity": self.identity, "progress": progress}
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        description = checkpoint._asdict()
+        tensors = description.pop("tensors")
         if distributed.rank == 0:
-            save_model(self.checkpoint, description, tensors)
+            write_archive(self.path / CHECKPOINT, Archive(description, tensors))
+
+    def damaged_checkpoint(self, cause: object) -> InputError:
+        return damaged(self.path / CHECKPOINT, cause)
+
+    def _read(self) -> Checkpoint:
+        archive = read_archive(self.path / CHECKPOINT)
+        try:
+            saved, tensors = migrate_checkpoint(archive)
+            return Checkpoint(saved["identity"], saved["settings"], saved["given"], saved["progress"], tensors)
+        except (KeyError, TypeError) as error:
+            raise self.damaged_checkpoint(error) from error
+
+    def _has_checkpoint(self) -> bool:
+        return (self.path / CHECKPOINT / DESCRIPTION).exists()
+
+    def _refuse_if_occupied(self) -> None:
+        is_resumable = self._has_checkpoint()
+        is_occupied = is_resumable or any((self.path / name).exists() for name in (DESCRIPTION, METRICS, REPORT))
+        if is_occupied and not self.overwrite and not (self.resume and is_resumable):
+            resume = "--resume to continue it, " if is_resumable else ""
+            raise InputError(
+                f"{self.path} already holds a run. Pass {resume}--overwrite to replace it, or another --out."
+            )

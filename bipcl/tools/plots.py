@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.split import Holdout, history_lengths
+from ..data.holdout import Holdout
+from ..data.split import history_lengths
 from ..errors import InputError, import_extra
 from ..scoring.fitted import Fitted
 from ..storage.files import replacing
@@ -51,7 +52,7 @@ def spread_of(vectors: Tensor) -> tuple[np.ndarray, float]:
 
 def plot_user(fitted: Fitted, user: Hashable, k: int, path: Path) -> None:
     """t-SNE of the items, with a user's history, the last fifth of their events, and the list made without those."""
-    figure, (names, events) = _new_figure(path, (7, 6.5)), fitted.known_users([user])
+    figure, (_, events) = _new_figure(path, (7, 6.5)), fitted.known_users([user])
     cut = history_lengths(events.lengths)
     if not len(case := Holdout.cut(events, cut, events.lengths)):
         raise InputError(f"User {user!r} has fewer than two events that the model knows.")
@@ -74,7 +75,7 @@ def plot_user(fitted: Fitted, user: Hashable, k: int, path: Path) -> None:
     for number, point in enumerate(at(history).T, 1):
         axes.annotate(str(number), point, xytext=(4, 4), textcoords="offset points", color="tab:blue")
     axes.scatter(*at(listed), s=70, facecolors="none", edgecolors="tab:orange", label=f"top {len(listed)}")
-    learnt = fitted.learnt_counts[fitted.user_codes(names)] > cut
+    learnt = fitted.learnt_counts[fitted.user_codes([user])] > cut
     axes.scatter(
         *at(targets), s=90, marker="*", color="tab:red", label="targets" + " (learnt in training)" * learnt.item()
     )

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tqdm import tqdm
 
 from ..data.interactions import Interactions
 from ..data.sources import events_of, load_split
 from ..data.split import Split
 from ..errors import InputError
-from ..evaluation.metrics import CUTOFFS, per_user, summarize
+from ..evaluation.metrics import paired_half_width, per_user, summarize
+from ..progress import ProgressBar
 from ..storage.files import replacing, write_atomically
-from ..training.fit import Recipe, fit
+from ..training.fit import fit
+from ..training.recipe import Recipe
 
 Variants = dict[str, dict[str, Any]]
 PARTS = ("valid", "test")
@@ -34,14 +35,21 @@ def grid(values: dict[str, list[Any]]) -> Variants:
 
 
 def sweep(
-    recipe: Recipe, data: Interactions | Split, variants: Variants, seeds: int, folder: Path, jobs: int
+    recipe: Recipe,
+    data: Interactions | Split,
+    variants: Variants,
+    seeds: int,
+    folder: Path,
+    jobs: int,
+    show_progress: bool,
 ) -> pd.DataFrame:
     """A row for each variant, also written to sweep.csv. Finished runs are kept in `folder` and not repeated."""
     if min(seeds, jobs) < 1:
         raise InputError("A sweep needs at least one seed and one job.")
-    if any("split" in changes for changes in variants.values()):
-        raise InputError("A sweep cannot vary `split`: its variants are compared on the same held-out events.")
-    split = load_split(data, recipe.settings(2).split)
+    for name in {"split", "baskets", "cutoffs"}.intersection(itertools.chain(*variants.values())):
+        raise InputError(f"A sweep cannot vary `{name}`: its variants are compared in the same way.")
+    settings = recipe.settings(len(events_of(data).item_ids))
+    split = load_split(data, settings.split, settings.baskets)
     n_items, identity = len(split.trained_items()), [events_of(data).fingerprint(), split.fingerprint()]
     recipes, files = {}, {name: list[Path]() for name in variants}
     for seed, (name, changes) in itertools.product(range(recipe.seed, recipe.seed + seeds), variants.items()):
@@ -53,8 +61,10 @@ def sweep(
     folder.mkdir(parents=True, exist_ok=True)
     missing = {file: run for file, run in recipes.items() if not file.exists()}
     done = len(recipes) - len(missing)
-    for _ in tqdm(_train_all(missing, split, jobs), "sweep", len(recipes), initial=done, unit="run", smoothing=0):
-        pass
+    with ProgressBar("sweep", "run", len(recipes), done, show_progress) as bar:
+        for _ in _train_all(missing, split, jobs):
+            bar.advance(1)
+            bar.report(len(recipes), f"{len(recipes) - bar.done} to go")
     runs = {name: [dict(np.load(file)) for file in paths] for name, paths in files.items()}
     table = pd.DataFrame([{"variant": name} | _compare(own, next(iter(runs.values()))) for name, own in runs.items()])
     write_atomically(folder / "sweep.csv", table.to_csv(index=False, float_format="%.5g").encode())
@@ -86,12 +96,14 @@ def _train_all(recipes: dict[Path, Recipe], split: Split, jobs: int) -> Iterator
 
 def _train(recipe: Recipe, split: Split, file: Path) -> None:
     """Keeps each held-out user's metrics."""
-    fitted = fit(recipe, split, None, show_progress=False)
-    split, figures = split.in_catalogue(fitted.events.item_ids), fitted.metrics
-    results = {name: figures[name] for name in ("best_step", "train_seconds")}
+    fitted = fit(recipe, split)
+    split, metrics = split.in_catalogue(fitted.item_ids), fitted.metrics
+    results = {name: metrics[name] for name in ("best_step", "train_seconds")}
     for part, holdout in zip(PARTS, (split.valid, split.test), strict=True):
-        _, lists = fitted.scorer.rank(holdout.histories, max(CUTOFFS), figures["filter_seen"])
-        results |= {f"{part} {name}": values for name, values in per_user(lists, holdout, CUTOFFS).items()}
+        _, lists = fitted.scorer.rank(holdout.histories, max(fitted.settings.cutoffs), metrics["filter_seen"])
+        results |= {
+            f"{part} {name}": values for name, values in per_user(lists, holdout, fitted.settings.cutoffs).items()
+        }
     with replacing(file) as target:
         np.savez_compressed(target, **results)
 
@@ -103,7 +115,7 @@ def _compare(runs: list[dict[str, Any]], first_runs: list[dict[str, Any]]) -> di
         summary = summarize({name: values for name, values in own.items() if name.startswith(f"{part} ")})
         for name, margin in summary["intervals"].items():
             row |= {name: summary[name], f"{name} ±": margin}
-        for k in CUTOFFS:
-            gains = own[f"{part} recall@{k}"] - first[f"{part} recall@{k}"]
-            row |= {f"{part} gain@{k}": gains.mean(), f"{part} gain@{k} ±": 1.96 * gains.std() / len(gains) ** 0.5}
+        for name in (name for name in own if name.startswith(f"{part} recall@")):
+            gains, label = own[name] - first[name], name.replace("recall", "gain")
+            row |= {label: gains.mean(), f"{label} ±": paired_half_width(gains) if gains.any() else 0.0}
     return row

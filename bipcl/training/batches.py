@@ -22,10 +22,8 @@ class BatchSampler:
         usable = train.lengths >= 2
         if not usable.any():
             raise InputError("No user has two training events, so there is no next item to learn from.")
-        if settings.batch_size % distributed.world_size:
-            raise InputError(
-                f"batch_size ({settings.batch_size}) must be a multiple of the {distributed.world_size} processes."
-            )
+        if settings.batch_size % (processes := distributed.world_size):
+            raise InputError(f"batch_size ({settings.batch_size}) must be a multiple of the {processes} processes.")
         self.n_items, self.settings, self.device = n_items, settings, device
         self.items = torch.as_tensor(train.items, device=device)
         bounds = np.stack([train.offsets[:-1], train.offsets[1:]], axis=1)[usable]

@@ -21,10 +21,13 @@ def check_memory(model_type: type[Model], settings: Settings, events: Interactio
     with torch.device("meta"):
         model = model_type(n_items, settings)
     weight_bytes, link_bytes = sum(weight.nbytes for weight in model.parameters()), 24 * n_items * settings.links
+    length = (
+        min(settings.max_history, int(events.sequences.lengths.max())) if device.type == "cpu" else settings.max_history
+    )
     needs = {
         f"The catalogue of {n_items:,} items": WEIGHT_COPIES * weight_bytes + link_bytes,
         f"The log of {len(events):,} events": (300 if settings.links else 150) * len(events),
-        "A batch": 40 * settings.batch_size * (settings.negatives + settings.max_history) * model.item_vectors.shape[1],
+        f"A batch with histories of {length} events": model.batch_bytes(length),
     }
     free = free_bytes(device)
     if sum(needs.values()) > free:
@@ -32,7 +35,7 @@ def check_memory(model_type: type[Model], settings: Settings, events: Interactio
         raise InputError(
             f"{largest} is too large: training needs about {sum(needs.values()) / 2**30:,.1f} "
             f"GiB of memory, and {free / 2**30:,.1f} GiB are free on {device}. Leave out rare items and users with "
-            "--core, or lower dim or batch_size."
+            "--core, or lower dim, batch_size or max_history."
         )
 
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from .. import distributed
 from ..data.sequences import Sequences
 from ..errors import InputError
 from ..models.base import Model
-from ..storage.files import with_prefix, without_prefix
+from ..progress import ProgressBar
+from ..storage.archive import with_prefix, without_prefix
 from .step import make_step
 
 GPU_STEPS_PER_SYNC = 25
@@ -44,7 +44,7 @@ class Progress:
 
 
 class Trainer:
-    """Trains `model`. What comes out is a moving average of its weights."""
+    """Trains `model`. What comes out is `average`, a model with the moving average of its weights."""
 
     def __init__(self, model: Model, train: Sequences, show_progress: bool) -> None:
         self.settings, self.show_progress = model.settings, show_progress
@@ -56,8 +56,8 @@ class Trainer:
         self.progress = Progress()
         self.step_seconds: deque[float] = deque(maxlen=10_000)
 
-    def run(self, validate: Callable[[Model], float], after_validation: Callable[["Trainer"], None]) -> Model:
-        """Until validation stalls. Returns the average that did best."""
+    def run(self, validate: Callable[[], float], after_validation: Callable[["Trainer"], None]) -> None:
+        """Until `validate`, which scores `average`, stalls. Then `average` is the one that did best."""
         progress = self.progress
         with self._bar("training", self._last_step()) as bar:
             while progress.steps < self._last_step():
@@ -70,31 +70,27 @@ class Trainer:
                     warnings.warn(f"{error} Keeping the model of step {progress.best_step}.", stacklevel=1)
                     break
                 self.average.refresh()
-                recall = validate(self.average)
+                recall = validate()
                 progress.train_seconds += time.perf_counter() - started
                 self._record(loss, recall)
-                bar.total = self._last_step()
-                bar.set_postfix_str(f"loss {loss:.4g}, valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})")
+                status = f"loss {loss:.4g}, valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
+                bar.report(self._last_step(), status)
                 after_validation(self)
         torch._foreach_copy_(self.averages, self.best)
         self.average.refresh()
-        return self.average
 
-    def run_for(self, steps: int, title: str) -> Model:
+    def run_for(self, steps: int, title: str) -> None:
         """A fixed number of steps, without validation."""
         started = time.perf_counter()
         with self._bar(title, steps) as bar:
             self._train(steps, bar)
         self.average.refresh()
         self.progress.train_seconds = time.perf_counter() - started
-        return self.average
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Everything that the next steps depend on."""
-        tensors = {
-            _generator_name(rank): state
-            for rank, state in enumerate(distributed.all_gather(self._generator().get_state()))
-        }
+        states = distributed.all_gather(self._generator().get_state())
+        tensors = {_generator_name(rank): state for rank, state in enumerate(states)}
         for name in ("weights", "averages", "best"):
             tensors |= {f"{name}.{number}": tensor for number, tensor in enumerate(getattr(self, name))}
         for number, moments in self.step.optimizer.state_dict()["state"].items():
@@ -116,16 +112,15 @@ class Trainer:
         device = self.weights[0].device
         return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
-    def _bar(self, title: str, total: int) -> tqdm:
-        steps = self.progress.steps
-        return tqdm(total=total, initial=steps, desc=title, unit="step", disable=not self.show_progress, smoothing=0)
+    def _bar(self, title: str, total: int) -> ProgressBar:
+        return ProgressBar(title, "step", total, self.progress.steps, self.show_progress)
 
     def _last_step(self) -> int:
         """Where training ends unless validation improves again."""
         s = self.settings
         return min(s.max_steps, self.progress.gain_step + s.patience * s.validate_every)
 
-    def _train(self, steps: int, bar: tqdm) -> float:
+    def _train(self, steps: int, bar: ProgressBar) -> float:
         """Returns the mean loss."""
         progress, total = self.progress, 0.0
         burst = 1 if self.weights[0].is_cpu else GPU_STEPS_PER_SYNC
@@ -140,7 +135,7 @@ class Trainer:
             if not math.isfinite(total):
                 break
             self.step_seconds.append((time.perf_counter() - started) / len(losses))
-            bar.update(len(losses))
+            bar.advance(len(losses))
         if not math.isfinite(total + sum(average.sum().item() for average in self.averages)):
             raise DivergenceError(f"Training diverged at step {progress.steps}. Try a lower learning_rate.")
         progress.step_ms = 1000 * statistics.median(self.step_seconds)

@@ -9,8 +9,9 @@ import bipcl_kernels.backends
 from bipcl.data.sources import load_split
 from bipcl.models import layout
 from bipcl.models.base import Batch, Histories
-from bipcl.models.bipcl.model import Bipcl, BipclSettings
+from bipcl.models.bipcl.model import Bipcl
 from bipcl.models.bipcl.reference import PlainBipcl
+from bipcl.models.bipcl.settings import BipclSettings
 from bipcl.models.layers import Dropout
 from bipcl.training.batches import BatchSampler
 from bipcl.training.step import WARM_UP_STEPS, GraphedStep, Step

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +11,7 @@ from bipcl.data.sequences import stable_order
 from bipcl.data.sources import load_split
 from bipcl.settings import Settings
 from bipcl.training.batches import BatchSampler
-from tests.support.logs import as_events, ring_walks, sequences, write_split_folder
+from tests.support.logs import as_events, ring_walks, sequences, shop, write_split_folder
 
 
 def names(split, ragged):
@@ -91,6 +92,33 @@ def test_split_by_time_holds_out_the_future_and_never_cuts_a_tie():
     assert names(split, split.valid.targets) == [list("gh"), ["i"]] and names(split, split.test.targets) == [["j"]]
     with pytest.raises(InputError, match="time column"):
         load_split(as_events(ring_walks()), "time")
+
+
+@pytest.mark.parametrize("kind", ["auto", "last", "users", "time"])
+def test_no_split_cuts_through_a_basket(kind):
+    def cuts_baskets(split):
+        return any((part.histories.lengths % 3).any() for part in (split.valid, split.test))
+
+    events = Interactions.from_frame(shop())
+    assert not cuts_baskets(load_split(events, kind))
+    assert cuts_baskets(load_split(events, kind, baskets=False)) == (kind in ("last", "users"))
+
+
+def test_the_default_split_follows_the_log():
+    log = shop()
+    visits = log.assign(
+        user=log.groupby(["user", "time"]).ngroup(), time=log.time + pd.to_timedelta(log.index % 3, "s")
+    )
+    logs = [
+        ("time", log),
+        ("last", log.drop(columns="time")),
+        ("last", log.assign(time=log.groupby("user").cumcount())),  # A position is no clock.
+        ("last", log.assign(time=log.time + pd.to_timedelta((log.user - 17800) * 100, "D"))),  # Nobody returns.
+        ("users", visits),
+    ]
+    assert [load_split(frame, "auto").kind for _, frame in logs] == [kind for kind, _ in logs]
+    with pytest.raises(InputError, match="baskets=false"):
+        load_split(log.assign(time=1), "auto")
 
 
 def test_split_by_user_is_8_1_1_and_disjoint():

@@ -10,8 +10,9 @@ import torch
 from bipcl import Recommender
 from bipcl.models import layout
 from bipcl.models.base import Histories
-from bipcl.models.dsie.model import Dsie, DsieSettings
+from bipcl.models.dsie.model import Dsie
 from bipcl.models.dsie.reference import PlainDsie
+from bipcl.models.dsie.settings import DsieSettings
 from bipcl.training.step import GraphedStep, Step
 from tests.recommender.test_bipcl_model import N_ITEMS, SPLIT, fake_gpu_step, take_gpu_route
 from tests.support.logs import as_events, ring_walks
@@ -97,7 +98,7 @@ def test_interests_make_up_the_score(dsie):
 @pytest.mark.parametrize("k", [7, 500])
 def test_lists_hold_each_items_best_score(dsie, k):
     model, history = dsie.fitted.scorer.model, ["i4", "i50"]
-    codes = torch.tensor([dsie.fitted.known_items(history[::-1])], device=model.item_vectors.device)
+    codes = torch.tensor([dsie.fitted.known_items(history[::-1]).tolist()], device=model.item_vectors.device)
     scores = (model.user_vectors(Histories(codes, codes >= 0)).view(-1, 16) @ model.item_vectors.T).amax(0)
     expected = pd.Series(scores.cpu(), dsie.fitted.events.item_ids).drop(history).nlargest(k)
     table = dsie.recommend(histories={"": history}, k=k, filter_seen=True)

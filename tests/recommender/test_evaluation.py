@@ -1,16 +1,20 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bipcl import Interactions, Recommender
 from bipcl.data.graph import cooccurrence_graph
-from bipcl.data.split import Holdout
+from bipcl.data.holdout import Holdout
 from bipcl.evaluation.metrics import evaluate, per_user
+from bipcl.evaluation.results import Protocol, compare
+from bipcl.evaluation.table import metric_tables
 from bipcl.scoring import scorer
-from bipcl.scoring.baselines import WalkRanker
-from bipcl.scoring.scorer import PopularRanker
+from bipcl.scoring.baselines import OwnItemsRanker, PopularRanker, WalkRanker
 from bipcl_kernels.topk_scores import fallback
-from tests.support.logs import sequences
+from tests.support.logs import TINY, as_events, ring_walks, sequences
 
 
 def test_five_targets_and_one_hit_at_the_top():
@@ -35,10 +39,44 @@ def test_most_popular(histories, k, filter_seen):
 def test_intervals_coverage_and_a_target_that_was_seen():
     holdout = Holdout(np.arange(400), sequences(*[[0, 1]] * 400), sequences(*[[0], [99]] * 200), np.ones(400, int))
     ranker = PopularRanker(np.arange(100, 0, -1))
-    kept, removed = (evaluate(ranker, holdout, 100, filter_seen) for filter_seen in (False, True))
+    kept, removed = (evaluate(ranker, holdout, 100, filter_seen)[0] for filter_seen in (False, True))
     assert (kept["recall@20"], kept["coverage@20"], removed["recall@20"]) == (0.5, 0.2, 0)
     assert kept["intervals"]["recall@20"] == pytest.approx(1.96 * 0.5 / 20, rel=0.01)
     assert removed["intervals"]["recall@20"] > 0
+
+
+@given(st.lists(st.lists(st.integers(0, 7), max_size=20), max_size=5), st.integers(1, 10))
+def test_own_most_bought(histories, k):
+    _, lists = OwnItemsRanker(PopularRanker(np.arange(8))).rank(sequences(*histories), k, filter_seen=False)
+    for history, items in zip(histories, lists, strict=True):
+        own = sorted(set(history), key=lambda item: (-history.count(item), history[::-1].index(item)))
+        assert items.tolist() == [*own, *(item for item in range(7, -1, -1) if item not in own)][:k]
+
+
+def test_recently_popular():
+    events = Interactions.from_columns(
+        range(20), ["old"] * 15 + ["older"] * 2 + ["new"] * 3, [*range(2, 17), 0, 1, 20, 21, 22]
+    )
+    _, lists = PopularRanker.recently(events).rank(sequences([]), 3, filter_seen=False)
+    assert events.item_ids[lists[0]].tolist() == ["new", "old", "older"]
+
+
+@pytest.mark.parametrize(("users", "listed", "outcome"), [(50, 9, "better"), (2, 9, "unclear"), (50, 5, "worse")])
+def test_verdict_against_the_best_baseline(users, listed, outcome):
+    """Every history is item 3. The targets are item 9, which no baseline lists first, or else item 3 again."""
+    train = Interactions.from_columns([0] * 12, [*range(10), 0, 0])
+    targets = sequences(*[[9 if listed == 9 else 3]] * users)
+    holdout = Holdout(np.arange(users), sequences(*[[3]] * users), targets, targets.lengths)
+    model = PopularRanker(np.arange(10) == listed)
+    model.counts, model.model = model.counts.astype(int), SimpleNamespace(n_items=10)
+    verdict = compare(model, train, None, holdout, Protocol((1,), filter_seen=False, forbids_seen=False))["verdict"]
+    assert verdict["outcome"] == outcome and (outcome != "worse" or verdict["baseline"] == "own most bought")
+
+
+def test_columns_that_repeat_another_are_left_out(trained):
+    one_target = Recommender(**TINY, max_steps=1).fit(as_events(ring_walks()), progress=False)
+    assert list(metric_tables(one_target.metrics)[0]) == ["recall@20", "ndcg@20", "mrr@20", "coverage@20", "users"]
+    assert {"hr@20", "ndcg_paper@20"} < set(metric_tables(trained.metrics)[0])
 
 
 def test_walk_follows_the_graph():

@@ -201,3 +201,52 @@ def test_a_format_or_row_order_settles_it(read):
 def test_a_column_added_to_pairs_is_not_taken_for_items(read):
     with pytest.raises(InputError, match="line 201 has more columns"):
         read("1 2\n" * 200 + "1 3 978300760\n", "log.txt")
+
+
+@pytest.mark.parametrize(
+    ("where", "items"),
+    [
+        ("qty>0", "ac"),
+        ("qty <= 1", "ab"),
+        ("Land=de,FR", "ab"),
+        ("Land != de", "bcd"),
+        ("qty=1.0", "a"),
+        ("qty!=", "abc"),
+    ],
+)
+def test_rows_are_filtered_by_value(read, where, items):
+    events = read("user;item;qty;Land\nu;a;1;DE\nu;b;-2;FR\nu;c;2,5;UK\nu;d;;UK\n", where=[where])
+    assert lists(events) == {"u": list(items)} and sum(events.reading["left_out"].values()) == 4 - len(items)
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("qty", "one of ="),
+        ("qty>x", "a number"),
+        ("qty>5", "decimal comma"),
+        ("n>1", "no column 'n'"),
+        ("qty=3", "No row has"),
+    ],
+)
+def test_a_bad_condition_is_refused(read, where, message):
+    with pytest.raises(InputError, match=message):
+        read("user;item;qty\nu;a;1,200\n", where=where)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ('movieId,title,genres\n10.0,"Tea, green",x\n99,Other,y\n', {}),
+        ("10::Tea, green::x\n", {"names_columns": [0, 1]}),
+        ("Artikel;Name\n10;Tea, green\n", {}),
+    ],
+)
+def test_names_from_a_second_file(read, tmp_path, content, options):
+    (tmp_path / "names").write_text(content)
+    events = read("user,Artikel\nu,10\nu,20\n", item="Artikel", names=tmp_path / "names", **options)
+    assert events.item_names == {"10": "Tea, green"}
+
+
+def test_whole_numbers_with_and_without_a_zero_fraction_are_one_id(read):
+    assert lists(read("user,item\n7,1.0\n7.0,1\n7,1.10\n")) == {"7": ["1.0", "1", "1.10"]}

@@ -5,7 +5,7 @@ import torch
 from bipcl import InputError, Recommender
 from bipcl.models import MODELS
 from bipcl.models.bipcl.reference import PlainBipcl
-from tests.support.logs import TINY, as_events, ring_walks, write_split_folder
+from tests.support.logs import TINY, as_events, ring_walks, shop, write_split_folder
 
 
 def fit(data, **options):
@@ -16,13 +16,11 @@ def weights(recommender):
     return torch.cat([weight.flatten() for weight in recommender.fitted.scorer.model.parameters()])
 
 
-def test_learns_the_ring(trained):
-    assert (
-        trained.metrics["test"]["recall@20"]
-        > 0.9
-        > 0.5
-        > trained.metrics["baselines"]["most popular"]["test"]["recall@20"]
-    )
+def test_learns_the_ring(trained, folder):
+    """The links alone would find the ring, and so would untrained embeddings after two hops on the graph."""
+    network = fit(folder, links=0, hops=0, max_steps=300).metrics
+    assert network["test"]["recall@20"] > 0.8 > 0.5 > network["baselines"]["most popular"]["test"]["recall@20"]
+    assert trained.metrics["test"]["recall@20"] > 0.9
     table = trained.recommend(histories={"guest": ["i10", "i11", "i13"]}, k=3, filter_seen=True)
     assert list(table) == ["user_id", "item_id", "score", "rank", "source"]
     assert table["rank"].tolist() == [1, 2, 3] and table.score.is_monotonic_decreasing
@@ -47,11 +45,26 @@ def test_a_seed_repeats_a_run_and_leaves_the_callers_generator_alone(folder):
     assert torch.equal(before, torch.get_rng_state())
 
 
-def test_held_out_events_do_not_reach_training(tmp_path):
-    walks = ring_walks()
-    changed = walks | {user: ["new", *walks[user][::-1]] for user in list(walks)[:40]}
-    first, second = (fit(write_split_folder(tmp_path, log)) for log in (walks, changed))
-    assert torch.equal(weights(first), weights(second))
+def learnt(recommender):
+    """All that a scorer has from events, but for the bonus's weights, which validation fits."""
+    scorer = recommender.fitted.scorer
+    counted = [scorer.bonus.targets, scorer.bonus.strengths, torch.as_tensor(scorer.popular.counts)]
+    return [*scorer.model.state_dict().values(), scorer.model.graph.to_torch().to_dense(), *counted]
+
+
+@pytest.mark.parametrize("split", ["given", "last", "users", "time"])
+def test_held_out_events_reach_nothing_that_is_learnt_or_counted(tmp_path, split):
+    if split == "given":
+        walks = ring_walks()
+        changed = walks | {user: ["new", *walks[user][::-1]] for user in list(walks)[:40]}
+        first, second = (fit(write_split_folder(tmp_path, log)) for log in (walks, changed))
+    else:
+        first = fit(shop(), split=split, refit=False)
+        log = first.events.to_frame(times=True)
+        is_held_out = log.groupby("user_id").cumcount() >= first.fitted.learnt_counts[first.events.sequences.owners()]
+        second = fit(log.assign(item_id=log.item_id.mask(is_held_out, log.item_id + 7)), split=split, refit=False)
+    assert first.metrics["test"] != second.metrics["test"]
+    torch.testing.assert_close(learnt(first), learnt(second), rtol=0, atol=0)
 
 
 def test_stops_when_validation_stalls_and_keeps_the_best(folder):

@@ -122,7 +122,8 @@ def test_the_saved_model_has_learnt_the_held_out_events_and_says_so():
     events = as_events({user: [*walk, "last"] for user, walk in ring_walks().items()})
     judged, refitted = (fit(events, {"refit": refit}) for refit in (False, True))
     assert refitted.metrics["test"] == judged.metrics["test"] == judged.evaluate(events)["test"]
-    assert judged.recommend(["u0"], allow=["last"], filter_seen=False).empty
+    with pytest.warns(UserWarning, match="No id in allow"):
+        assert judged.recommend(["u0"], allow=["last"], filter_seen=False).empty
     assert not refitted.recommend(["u0"], allow=["last"], filter_seen=False).empty
     assert "before it learnt" in refitted.evaluate(events)["figures_of"]
 
@@ -166,3 +167,11 @@ def test_one_item_and_a_catalogue_too_large_are_refused(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2**28)
     with pytest.raises(InputError, match=r"catalogue of .* items is too large"):
         fit(Interactions.from_columns(np.arange(500_000) // 1000, np.arange(500_000)))
+
+
+@pytest.mark.parametrize("model", ["bipcl", "dsie"])
+def test_the_memory_guard_counts_the_square_of_the_history(monkeypatch, model):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**29)
+    long = Interactions.from_columns(np.arange(2000) // 1000, np.arange(2000) % 50)
+    with pytest.raises(InputError, match="histories of 512 events is too large"):
+        Recommender(model, dim=4, max_history=512, max_steps=1).fit(long)

@@ -1,6 +1,7 @@
 """Small logs with something to learn."""
 
 import numpy as np
+import pandas as pd
 
 from bipcl import Interactions
 from bipcl.data.sequences import Sequences
@@ -45,3 +46,19 @@ def write_split_folder(folder, walks):
     for name, part in {"test": lines[:tenth], "valid": lines[tenth : 2 * tenth], "train": lines[2 * tenth :]}.items():
         (folder / f"{name}.txt").write_text("".join(part))
     return folder
+
+
+def shop(customers=120, items=80, days=60, seed=0):
+    """A frame of baskets. Customers come back every few days, mostly for their own favourites."""
+    rng, rows = np.random.default_rng(seed), []
+    for customer in range(17_800, 17_800 + customers):
+        favourites = rng.choice(items, 6, replace=False)
+        for day in np.flatnonzero(rng.random(days) < 0.15):
+            time = pd.Timestamp("2024-01-01") + pd.Timedelta(days=day, minutes=customer % 600)
+            basket = [*rng.choice(favourites, 2, replace=False), rng.integers(items)]
+            rows += [(customer, 100 + item, time) for item in basket]
+    return pd.DataFrame(rows, columns=["user", "item", "time"]).sort_values("time", kind="stable", ignore_index=True)
+
+
+def histories(events):
+    return events.to_frame().groupby("user_id").item_id.agg(list).to_dict()

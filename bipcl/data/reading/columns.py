@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import InputError
-from .options import Column, ReadOptions
+from .conditions import Condition
+from .events import Reading
+from .options import Column, ReadOptions, UnknownColumnsError
 
 USUAL_NAMES = {
     "user": [
@@ -22,8 +24,10 @@ USUAL_NAMES = {
     ],
     "event": ["event eventtype behavior behaviour behaviortype action"],
     "rating": ["rating overall stars"],
+    "name": ["title itemname productname", "name", "description"],
 }
 """For each role, groups of names. An earlier group beats a later one; two names of one group are ambiguous."""
+USUAL_NAMES["named item"] = [*USUAL_NAMES["item"], "id"]
 
 _TIME_LIKE_NAME = re.compile(r"time|date")
 _TIME_LIKE_VALUE = re.compile(r"(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{2,4}([ T].*)?|(9\d{8}|1\d{9})(\d{3}){0,3}(\.\d+)?)")
@@ -38,10 +42,30 @@ class Columns:
     time: tuple[int, ...]
     event: int | None
     rating: int | None
+    where: dict[Condition, int]
+    item_name: int | None
+
+    @property
+    def besides_ids(self) -> set[int]:
+        others = (*self.time, self.event, self.rating, *self.where.values(), self.item_name)
+        return {at for at in others if at is not None}
 
     @property
     def used(self) -> list[int]:
-        return sorted({at for at in (self.user, self.item, *self.time, self.event, self.rating) if at is not None})
+        return sorted({self.user, self.item} | self.besides_ids)
+
+    def describe(self, names: list[str]) -> Reading:
+        def label(at: int) -> str:
+            return names[at] or f"position {at}"
+
+        roles = {"user": [self.user], "item": [self.item], "time": self.time}
+        filters: dict[str, list[int | None]] = {"keep_events": [self.event], "min_rating": [self.rating]}
+        filters["where"] = list(self.where.values())
+        return Reading(
+            header=[label(at) for at in range(len(names))],
+            columns={role: " + ".join(map(label, places)) for role, places in roles.items()},
+            filter_columns={name: [label(at) for at in places if at is not None] for name, places in filters.items()},
+        )
 
 
 def plain(name: str) -> str:
@@ -59,36 +83,46 @@ def matches(names: Sequence[str], role: str, given: Column | None) -> list[int]:
     return next(filter(None, found), [])
 
 
-def choose_columns(names: Sequence[str], sample: Sequence[Sequence[object]], options: ReadOptions) -> Columns:
-    """`sample` holds the first rows. Without a header, the names are empty."""
-    listing = ", ".join(f"{at}: {name!r}" if name else str(at) for at, name in enumerate(names))
+def find_column(names: Sequence[str], role: str, given: Column | None) -> int:
+    if isinstance(given, int) and 0 <= given < len(names):
+        return given
+    found = [] if isinstance(given, int) else matches(names, role, given)
+    if len(found) > 1:
+        rivals = " and ".join(f"{names[at]!r} (position {at})" for at in found)
+        raise InputError(f"The {role} column could be {rivals}. Choose with {option_for(role)}.")
+    if not found:
+        problem = f"no {role} column that I recognise" if given is None else f"no column {given!r}"
+        listing = ", ".join(f"{at}: {name!r}" if name else str(at) for at, name in enumerate(names))
+        raise (UnknownColumnsError if role in ("user", "item") else InputError)(
+            f"There is {problem}. Give its name or position with {option_for(role)}. Columns: {listing}."
+        )
+    return found[0]
 
-    def find(role: str, given: Column | None) -> int:
-        if isinstance(given, int) and 0 <= given < len(names):
-            return given
-        found = [] if isinstance(given, int) else matches(names, role, given)
-        if len(found) > 1:
-            rivals = " and ".join(f"{names[at]!r} (position {at})" for at in found)
-            raise InputError(f"The {role} column could be {rivals}. Choose with {_option(role)}.")
-        if not found:
-            problem = f"no {role} column that I recognise" if given is None else f"no column {given!r}"
-            raise InputError(f"There is {problem}. Give its name or position with {_option(role)}. Columns: {listing}.")
-        return found[0]
 
-    user, item = find("user", options.user), find("item", options.item)
+def choose_columns(
+    names: Sequence[str], sample: Sequence[Sequence[object]], options: ReadOptions, is_later: bool
+) -> Columns:
+    """`is_later`: the options may come from an earlier log, whose column of names this one need not have."""
+    user, item = find_column(names, "user", options.user), find_column(names, "item", options.item)
     if user == item:
         raise InputError("The user and the item must be different columns.")
-    event = None if options.keep_events is None else find("event", options.event)
-    rating = None if options.min_rating is None else find("rating", options.rating)
+    event = None if options.keep_events is None else find_column(names, "event", options.event)
+    rating = None if options.min_rating is None else find_column(names, "rating", options.rating)
+    conditions = map(Condition.parse, options.where or ())
+    where = {condition: find_column(names, "where", condition.column) for condition in conditions}
+    lacks_names = is_later and isinstance(options.item_name, str) and not matches(names, "item_name", options.item_name)
+    item_name = None if options.item_name is None or lacks_names else find_column(names, "item_name", options.item_name)
 
     time: tuple[int, ...] = ()
     if isinstance(options.time, list | tuple):
-        time = tuple(find("time", column) for column in options.time)
+        time = tuple(find_column(names, "time", column) for column in options.time)
     elif options.time is None and not matches(names, "time", None):
         _refuse_overlooked_times(names, sample, taken={user, item})
     elif options.time is not False and isinstance(options.time, str | int | None):
-        time = (find("time", options.time),)
-    return Columns(user, item, time, event, rating)
+        time = (find_column(names, "time", options.time),)
+    if {user, item} & {*time, event, rating}:
+        raise InputError("The user and item columns cannot also be the time, event or rating column.")
+    return Columns(user, item, time, event, rating, where, item_name)
 
 
 def _refuse_overlooked_times(names: Sequence[str], sample: Sequence[Sequence[object]], taken: set[int]) -> None:
@@ -97,10 +131,11 @@ def _refuse_overlooked_times(names: Sequence[str], sample: Sequence[Sequence[obj
         values = [str(row[at]).strip() for row in sample if at < len(row) and row[at] not in (None, "")]
         if _TIME_LIKE_NAME.search(plain(names[at])) or (values and all(map(_TIME_LIKE_VALUE.fullmatch, values))):
             raise InputError(
-                f"Column {names[at] or at!r} may hold times. Say so with {_option('time')}, "
+                f"Column {names[at] or at!r} may hold times. Say so with {option_for('time')}, "
                 "or keep the rows' order with --no-time (time=False)."
             )
 
 
-def _option(role: str) -> str:
-    return f"--{role} ({role}=)"
+def option_for(role: str) -> str:
+    option = "names_columns" if role in ("named item", "name") else role
+    return f"--{option.replace('_', '-')} ({option}=)"

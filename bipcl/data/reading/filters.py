@@ -1,5 +1,6 @@
 """Which rows of a log count as events."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...errors import InputError
-from ..sequences import Integers
+from ..ids import as_text, without_zero_fraction
+from ..sequences import Integers, core_mask
+from .columns import Columns
+from .conditions import Condition
+from .events import Reading
 from .options import ReadOptions
+from .source import Cells
+
+NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
 class Rows:
@@ -20,51 +29,76 @@ class Rows:
         self.keep = np.ones(len(users), bool)
         self.left_out: dict[str, int] = {}
 
-    def leave_out(self, reason: str, rows: NDArray[np.bool_]) -> int:
+    def leave_out(self, reason: str, rows: NDArray[np.bool_]) -> None:
         if count := int(np.count_nonzero(rows & self.keep)):
             self.left_out[reason] = self.left_out.get(reason, 0) + count
             self.keep &= ~rows
-        return count
 
-    def counts(self) -> dict[str, Any]:
+    def counts(self) -> Reading:
         users, items = (int(np.count_nonzero(np.bincount(codes[self.keep]))) for codes in (self.users, self.items))
-        return {"users": users, "items": items, "events": int(np.count_nonzero(self.keep))}
+        return Reading(users=users, items=items, events=int(np.count_nonzero(self.keep)))
 
     def place_of(self, row: int) -> str:
         return f"in row {row + 1}" if self.first_line is None else f"near line {self.first_line + row}"
 
 
-def apply_filters(rows: Rows, event_types: Any, ratings: Any, options: ReadOptions) -> None:
-    if options.keep_events is not None:
-        rows.leave_out("another event type", ~_is_among(event_types, list(map(str, options.keep_events))))
-    if options.min_rating is not None:
-        rows.leave_out(f"not rated {options.min_rating:g} or more", ~(_numbers(ratings, rows) >= options.min_rating))
+def apply_filters(rows: Rows, cells: Cells, columns: Columns, options: ReadOptions, is_later: bool) -> None:
+    """A value that no row has is taken for a typo, unless the log `is_later` than one that these options suited."""
+    if columns.event is not None:
+        wanted = list(map(str, options.keep_events or ()))
+        rows.leave_out("another event type", ~_is_among(cells[columns.event], wanted, "event type", is_later))
+    if columns.rating is not None:
+        enough = Condition("rating", ">=", str(options.min_rating))
+        rows.leave_out(f"not rated {options.min_rating:g} or more", ~_compares(cells[columns.rating], enough, rows))
+    for condition, at in columns.where.items():
+        if condition.operator in COMPARISONS:
+            holds = _compares(cells[at], condition, rows)
+        else:
+            is_among = _is_among(cells[at], condition.values, str(condition.column), is_later)
+            holds = is_among if condition.operator == "=" else ~is_among
+        rows.leave_out(f"not {condition}", ~holds)
     if options.core > 1:
-        while rows.leave_out(f"outside the {options.core}-core", _is_rare(rows, options.core)):
-            pass
+        is_outside = rows.keep.copy()
+        is_outside[rows.keep] = ~core_mask(rows.users[rows.keep], rows.items[rows.keep], options.core)
+        rows.leave_out(f"outside the {options.core}-core", is_outside)
 
 
-def _is_among(event_types: Any, wanted: list[str]) -> NDArray[np.bool_]:
-    folded = pc.utf8_lower(event_types.cast(pa.string()))
-    present = folded.unique().drop_null().to_pylist()
-    for name in wanted:
-        if name.lower() not in present:
-            raise InputError(f"No row has the event type {name!r}. The types are: {', '.join(present[:20])}.")
-    return pc.is_in(folded, pa.array([name.lower() for name in wanted], pa.string())).to_numpy()
+def _is_among(column: Any, wanted: list[str], what: str, may_be_absent: bool) -> NDArray[np.bool_]:
+    """Values match as ids do, but in any letter case."""
+
+    def folded(value: object) -> str:
+        return without_zero_fraction("" if value is None else as_text(value).strip()).casefold()
+
+    distinct = column.unique()
+    present = [folded(value) for value in distinct.to_pylist()]
+    for value in wanted:
+        if value and not may_be_absent and folded(value) not in present:
+            kinds = "types" if what == "event type" else "values"
+            raise InputError(f"No row has the {what} {value!r}. The {kinds} are: {', '.join(present[:20])}.")
+    chosen = set(map(folded, wanted))
+    return pc.is_in(column, distinct.filter([value in chosen for value in present])).to_numpy()
 
 
-def _numbers(ratings: Any, rows: Rows) -> NDArray[np.floating]:
-    """NaN where there is no rating. Ratings are small, so a comma is a decimal one."""
-    texts = pc.replace_substring(ratings.cast(pa.string()), ",", ".").fill_null("")
-    is_number = pc.match_substring_regex(texts, r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$")
-    is_absent = pc.is_in(pc.utf8_lower(texts), pa.array(["", "nan", "na", "n/a", "null"]))
-    if len(wrong := np.flatnonzero(rows.keep & ~pc.or_(is_number, is_absent).to_numpy())):
-        raise InputError(f"The rating {texts[wrong[0]].as_py()!r} {rows.place_of(wrong[0])} is not a number.")
-    return pc.if_else(is_number, texts, "nan").cast(pa.float64()).to_numpy()
+def _compares(column: Any, condition: Condition, rows: Rows) -> NDArray[np.bool_]:
+    """False where there is no number. A comma is a decimal one, unless it could mark thousands and that matters."""
+    if not re.fullmatch(NUMBER, condition.value):
+        raise InputError(f"The condition {condition} must compare with a number.")
+    texts = column.cast(pa.string()).fill_null("")
+    has_thousands = pc.match_substring_regex(texts, r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$")
+    as_decimal = pc.replace_substring(texts, ",", ".")
+    as_thousands = pc.if_else(has_thousands, pc.replace_substring(texts, ",", ""), as_decimal)
+    decimal, thousands = _numbers(as_decimal), _numbers(as_thousands)
+    holds, would_hold = (COMPARISONS[condition.operator](x, float(condition.value)) for x in (thousands, decimal))
+    is_absent = pc.is_in(pc.utf8_lower(texts), pa.array(["", "nan", "na", "n/a", "null"])).to_numpy()
+    problems = {
+        "is not a number": np.isnan(thousands) & ~is_absent,
+        "could have a decimal comma or a thousands one": ~np.isnan(decimal) & (holds != would_hold),
+    }
+    for problem, is_wrong in problems.items():
+        if len(wrong := np.flatnonzero(rows.keep & is_wrong)):
+            raise InputError(f"The {condition.column} {texts[wrong[0]].as_py()!r} {rows.place_of(wrong[0])} {problem}.")
+    return holds
 
 
-def _is_rare(rows: Rows, least: int) -> NDArray[np.bool_]:
-    rare = np.zeros_like(rows.keep)
-    for codes in (rows.users[rows.keep], rows.items[rows.keep]):
-        rare[rows.keep] |= np.bincount(codes)[codes] < least
-    return rare
+def _numbers(texts: Any) -> NDArray[np.floating]:
+    return pc.if_else(pc.match_substring_regex(texts, f"^{NUMBER}$"), texts, "nan").cast(pa.float64()).to_numpy()

@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from ...errors import InputError
-from .columns import matches
-from .options import ReadOptions
+from .columns import matches, option_for
+from .options import Column, ReadOptions, UnknownColumnsError
 
 SEPARATORS = ("::", "\t", ";", "|", ",", " ")
+
+Keys = dict[str, Column | None]
+"""The roles by whose columns a header is known, and what the user has said of each."""
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,15 @@ class TableLayout:
     sample: list[list[str]]
 
 
-def find_table(lines: list[str], options: ReadOptions) -> TableLayout | None:
+def find_table(lines: list[str], options: ReadOptions, keys: Keys) -> TableLayout | None:
     """From the file's first lines. None if nothing says which column is which."""
     separators = [options.separator] if options.separator else SEPARATORS
-    by_position = isinstance(options.user, int) and isinstance(options.item, int)
+    by_position = all(isinstance(given, int) for given in keys.values())
     tables = {separator: [_cells(line, separator) for line in lines] for separator in separators}
     if options.header is not False:
         for number in range(len(lines)):
             for separator, rows in tables.items():
-                if _is_header(rows[number], options) and _fits_rows_below(rows, number, separator):
+                if _is_header(rows[number], keys) and _fits_rows_below(rows, number, separator):
                     return TableLayout(separator, rows[number], number + 1, rows[number + 1 :])
     if not by_position:
         return None
@@ -56,22 +58,23 @@ def kind_of_lines(lines: list[str]) -> str | None:
     return "sequences" if len(widths) > 1 and len({row[0] for row in rows}) == len(rows) else None
 
 
-def no_table_error(lines: list[str], options: ReadOptions) -> InputError:
-    given = [repr(name) for name in (options.user, options.item) if isinstance(name, str)]
-    wanted = f"the columns {' and '.join(given)}" if given else "a user and an item column that I recognise"
+def no_table_error(lines: list[str], keys: Keys) -> UnknownColumnsError:
+    given = [repr(name) for name in keys.values() if isinstance(name, str)]
+    wanted = f"the columns {' and '.join(given)}" if given else f"{' and '.join(keys)} columns that I recognise"
     first = next(line.strip() for line in lines if line.strip())
-    return InputError(
+    remedy = "--user, --item and --time (user=, item=, time=). For `user item item …` lines, use --format sequences"
+    return UnknownColumnsError(
         f"No header names {wanted}. The first line is {first[:200]!r}. Give the columns' names, or their positions "
-        "from 0, with --user, --item and --time (user=, item=, time=). For `user item item …` lines, "
-        "use --format sequences."
+        f"from 0, with {remedy if 'user' in keys else option_for('name')}."
     )
 
 
-def _is_header(row: list[str], options: ReadOptions) -> bool:
-    if isinstance(options.user, int) and isinstance(options.item, int):
-        return bool(matches(row, "user", None) and matches(row, "item", None))
-    roles = (("user", options.user), ("item", options.item))
-    return len(row) > 1 and all(isinstance(given, int) or matches(row, role, given) for role, given in roles)
+def _is_header(row: list[str], keys: Keys) -> bool:
+    if all(isinstance(given, int) for given in keys.values()):
+        return all(matches(row, role, None) for role in keys)
+    # A file of names is known by that column alone, since its ids may have the title that they have in the log.
+    named = {role: given for role, given in keys.items() if not isinstance(given, int) and role != "named item"}
+    return len(row) > 1 and all(matches(row, role, given) for role, given in named.items())
 
 
 def _fits_rows_below(rows: list[list[str]], number: int, separator: str) -> bool:

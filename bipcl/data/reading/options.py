@@ -1,7 +1,8 @@
 """What the user can say about an event log."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from ...errors import InputError, unknown_name
@@ -10,6 +11,13 @@ Column = str | int
 """A name, or a position from 0."""
 
 FORMATS = ("table", "sequences", "json", "parquet")
+LAYOUT = {"user", "item", "time", "time_format", "format", "separator", "header"}
+"""The options that describe one kind of file. The others say which of its rows count."""
+FILTERS = ("keep_events", "min_rating", "where")
+
+
+class UnknownColumnsError(InputError):
+    """The user and the item column were not found."""
 
 
 @dataclass(frozen=True)
@@ -24,18 +32,29 @@ class ReadOptions:
     keep_events: Sequence[str] | None = None
     rating: Column | None = None
     min_rating: float | None = None
+    where: Sequence[str] | None = None
     core: int = 1
+    item_name: Column | None = None
+    names: str | os.PathLike[str] | Mapping[Any, str] | None = None
+    names_columns: Sequence[Column] | None = None
     format: str | None = None
     separator: str | None = None
     header: bool | None = None
     encoding: str = "utf-8-sig"
+    given: frozenset[str] = field(default=frozenset(), repr=False)
+    """Which of the above the user gave."""
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {option.name: option.default for option in fields(cls) if option.name != "given"}
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "ReadOptions":
-        known = [field.name for field in fields(cls)]
-        for name in values.keys() - set(known):
-            raise unknown_name("reading option", name, known)
-        options = cls(**values)
+        for name in values.keys() - cls.defaults().keys():
+            raise unknown_name("reading option", name, cls.defaults())
+        if isinstance(values.get("where"), str):
+            values = values | {"where": [values["where"]]}
+        options = cls(**values, given=frozenset(values))
         if options.format not in (None, *FORMATS):
             raise unknown_name("format", options.format, FORMATS)
         if not isinstance(options.core, int) or options.core < 1:
@@ -44,4 +63,17 @@ class ReadOptions:
             raise InputError(f"min_rating must be a number, got {options.min_rating!r}.")
         if isinstance(options.keep_events, str):
             raise InputError(f"keep_events must be a list, as in [{options.keep_events!r}].")
+        if not isinstance(options.where, list | tuple | None):
+            raise InputError(f"where must be a list of conditions, as in ['Quantity>0'], got {options.where!r}.")
+        if options.names_columns is not None and (
+            isinstance(options.names_columns, str) or len(options.names_columns) != 2
+        ):
+            raise InputError(f"names_columns must be the id's and the name's column, got {options.names_columns!r}.")
         return options
+
+    def to_keep(self) -> dict[str, Any]:
+        """The given options that can hold for later logs too, as JSON would give them back."""
+        kept = {name: getattr(self, name) for name in sorted(self.given - {"names", "names_columns"})}
+        if kept.get("keep_events") is not None:
+            kept["keep_events"] = list(map(str, kept["keep_events"]))
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in kept.items()}

@@ -1,4 +1,4 @@
-"""From a column of times to integers in exactly the same order.
+"""From a column of times to exact keys.
 
 Text is tried under every known spelling. A spelling counts if it reads every row; if two count and disagree on
 the order, as 03/02/2024 and 02/03/2024 can, the file is refused.
@@ -13,7 +13,9 @@ import pyarrow.compute as pc
 
 from ...errors import InputError
 from ..arrow import is_text
-from ..sequences import Integers
+from ..sequences import dense_ranks
+from ..times import FRACTION, Times, mixes_units
+from .events import Reading
 from .sql import query
 
 SAMPLE_ROWS = 200
@@ -28,8 +30,9 @@ class Spelling(NamedTuple):
     whole: str
     """SQL over the text `t`: an integer, or NULL if `t` is not spelt this way."""
     fraction: str = "0"
-    """SQL for what breaks ties in `whole`."""
+    """SQL for the rest, in FRACTION parts of a whole."""
     formats: list[str] | None = None
+    is_date: bool = False
 
 
 def _number(name: str, pattern: str, cleaned: str) -> Spelling:
@@ -40,14 +43,17 @@ def _number(name: str, pattern: str, cleaned: str) -> Spelling:
 def _formatted(name: str, formats: list[str]) -> Spelling:
     """%Y also takes two digits, as a year in the first century; those are left to %y."""
     value = "epoch_us(try_strptime(t, $formats))"
-    return Spelling(name, f"CASE WHEN {value} > epoch_us(DATE '1000-01-01') THEN {value} END", formats=formats)
+    return Spelling(
+        name, f"CASE WHEN {value} > epoch_us(DATE '1000-01-01') THEN {value} END", formats=formats, is_date=True
+    )
 
 
 INTEGER = Spelling("number", r"CASE WHEN regexp_full_match(t, '-?\d+(\.0*)?') THEN TRY_CAST(t AS BIGINT) END")
 ISO = Spelling(
     "ISO 8601",
     r"CASE WHEN regexp_matches(t, '^\d{4}[-/]') THEN epoch_us(TRY_CAST(t AS TIMESTAMPTZ)) END",
-    r"CASE WHEN length(t) > 26 THEN rpad(regexp_extract(t, '\.\d{6}(\d*)', 1), 6, '0')::BIGINT ELSE 0 END",
+    r"CASE WHEN length(t) > 26 THEN rpad(regexp_extract(t, '\.\d{6}(\d*)', 1), 12, '0')::BIGINT ELSE 0 END",
+    is_date=True,
 )
 OTHERS = [
     _number("number", NUMBER, "t"),
@@ -64,39 +70,58 @@ OTHERS = [
 ]
 
 
-def read_times(column: Any, time_format: str | None, place_of: Callable[[int], str]) -> tuple[Integers, str]:
-    """The integers, and the spelling's name. The column has no nulls; `place_of` names a row in messages."""
+def read_times(
+    column: Any, time_format: str | None, earlier: Reading, place_of: Callable[[int], str]
+) -> tuple[Times, Reading]:
+    """The times, and how they were spelt. The column has no nulls; `place_of` names a row in messages."""
+    kind, reading = column.type, Reading(time_format=str(column.type))
     if is_text(column):
-        times, name = _read_text(pa.table({"t": column}), time_format, place_of)
-    elif pa.types.is_temporal(column.type) or pa.types.is_integer(column.type):
-        times, name = column.to_numpy().astype(np.int64), str(column.type)
-    elif pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-        return pc.rank(column, tiebreaker="dense").to_numpy().astype(np.int64), str(column.type)
+        times, reading = _read_text(pa.table({"t": column}), time_format, earlier, place_of)
+    elif pa.types.is_timestamp(kind) and kind.unit == "ns":
+        microseconds, rest = np.divmod(column.cast(pa.int64()).to_numpy(), 1000)
+        times = Times.of(microseconds, rest * (FRACTION // 1000), are_dates=True)
+    elif pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        times = Times.of(column.to_numpy().astype("datetime64[us]").view(np.int64), are_dates=True)
+    elif pa.types.is_duration(kind) or pa.types.is_integer(kind):
+        times = Times.of(column.to_numpy().astype(np.int64))
+    elif pa.types.is_floating(kind) and (whole := column.to_numpy()).max() < 2**63 and (whole % 1 == 0).all():
+        times = Times.of(whole.astype(np.int64))
+    elif pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        # By way of text, a float gives the time that it would give in a file.
+        times, _ = _read_text(pa.table({"t": column.cast(pa.string())}), None, earlier, place_of)
     else:
-        raise InputError(f"The time column has the type {column.type}, which cannot be ordered.")
-    if name in ("number", "int64") and ((times > 10**8) & (times < 10**10)).any() and times.max() > 10**11:
-        row = int(times.argmax())
+        raise InputError(f"The time column has the type {kind}, which cannot be ordered.")
+    if not times.are_dates and mixes_units(times.keys[0]):
+        row = int(times.keys[0].argmax())
         raise InputError(f"The times mix seconds with finer units: see {column[row]} {place_of(row)}. Use one unit.")
-    return times, name
+    return times, reading
 
 
-def _read_text(texts: pa.Table, time_format: str | None, place_of: Callable[[int], str]) -> tuple[Integers, str]:
+def _read_text(
+    texts: pa.Table, time_format: str | None, earlier: Reading, place_of: Callable[[int], str]
+) -> tuple[Times, Reading]:
     sample = texts.take(np.unique(np.linspace(0, len(texts) - 1, SAMPLE_ROWS).astype(np.int64)))
+    # One day's file cannot show whether day or month comes first, so the spelling of the log before it goes first.
+    as_before = [spelling for spelling in OTHERS if spelling.name == earlier.get("day_and_month")]
+    rounds = [[_formatted(time_format, [time_format])]] if time_format else [as_before, [INTEGER], [ISO], OTHERS]
     closest: tuple[int, int] = (-1, 0)
-    for spellings in [[_formatted(time_format, [time_format])]] if time_format else [[INTEGER], [ISO], OTHERS]:
+    for spellings in rounds:
         readings = {}
         for spelling in spellings:
             if (found := len(sample) - _apply(spelling, sample)["whole"].null_count) == 0:
                 continue
             table = _apply(spelling, texts)
             if table["whole"].null_count == 0:
-                readings[spelling.name] = _merge(table["whole"].to_numpy(), table["fraction"].to_numpy())
+                keys = (table["whole"].to_numpy(), table["fraction"].to_numpy())
+                readings[spelling.name] = Times.of(*keys, are_dates=spelling.is_date)
             else:
                 closest = max(closest, (found, pc.index(table["whole"].is_null(), True).as_py()))
         if readings:
             if spellings != [INTEGER]:
                 _refuse_mixed_zones(texts, place_of)
-            return _agreed(readings, texts)
+            name = _agreed(readings, texts)
+            was_found = not time_format and "%d" in name and "%m" in name
+            return readings[name], Reading(time_format=" or ".join(readings), day_and_month=name if was_found else None)
     value, place = texts["t"][closest[1]].as_py(), place_of(closest[1])
     raise InputError(
         f"The time {value!r} {place} is in no format that I know, or not in that of the other rows. "
@@ -104,16 +129,17 @@ def _read_text(texts: pa.Table, time_format: str | None, place_of: Callable[[int
     )
 
 
-def _agreed(readings: dict[str, Integers], texts: pa.Table) -> tuple[Integers, str]:
+def _agreed(readings: dict[str, Times], texts: pa.Table) -> str:
+    """The first spelling's name, if all give one order."""
     (name, times), *others = readings.items()
     for other_name, other in others:
-        if not np.array_equal(times, other) and not np.array_equal(_ranks(times), _ranks(other)):
-            example = texts["t"][int((times != other).argmax())].as_py()
+        if not np.array_equal(dense_ranks(times.ordinals()), dense_ranks(other.ordinals())):
+            example = texts["t"][int((times.keys[0] != other.keys[0]).argmax())].as_py()
             raise InputError(
                 f"Times such as {example!r} can be read as {name} or as {other_name}, and the order of events "
                 "depends on it. Give the format with --time-format (time_format=)."
             )
-    return times, " or ".join(readings)
+    return name
 
 
 def _refuse_mixed_zones(texts: pa.Table, place_of: Callable[[int], str]) -> None:
@@ -130,14 +156,3 @@ def _apply(spelling: Spelling, texts: pa.Table) -> pa.Table:
     return query(
         f"SELECT {spelling.whole} AS whole, {spelling.fraction} AS fraction FROM texts", parameters, texts=texts
     )
-
-
-def _merge(whole: Integers, fraction: Integers) -> Integers:
-    if not fraction.any():
-        return whole
-    fraction = _ranks(fraction)
-    return _ranks(_ranks(whole) * (fraction.max() + 1) + fraction)
-
-
-def _ranks(values: Integers) -> Integers:
-    return np.unique(values, return_inverse=True)[1]

@@ -58,6 +58,13 @@ class Bipcl(Model):
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         return super().preset(name, n_items) | (paper_settings(n_items) if name == "paper" else DEFAULT_SETTINGS)
 
+    def batch_bytes(self, length: int) -> int:
+        s = self.settings
+        histories = s.batch_size + (2 * min(s.contrast_batch, s.batch_size) if s.contrast_weight else 0)
+        a_token = 4 * (8 * s.dim + s.blocks * (10 * s.dim + 2 * s.feed_forward))
+        attention = 4 * s.blocks * s.heads * length**2
+        return super().batch_bytes(0) + histories * (length * a_token + attention)
+
     def prepare(self, train: Sequences) -> None:
         self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)
         if self.settings.augmentation == "graph":

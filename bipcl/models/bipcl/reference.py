@@ -56,6 +56,9 @@ class PlainBipcl(Bipcl):
         """The targets, and if some are repeats, which of them count."""
         return targets.unique(), None
 
+    def _for_scoring(self, h: Tensor) -> Tensor:
+        return h / h.norm(dim=-1, keepdim=True) if self.settings.cosine else h
+
     def _structure(self) -> Tensor:
         return propagate(self.graph.to_torch(self.embeddings.dtype), self.embeddings, self.settings.hops)  # (3)
 

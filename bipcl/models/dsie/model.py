@@ -56,6 +56,12 @@ class Dsie(Model):
     def preset(cls, name: str, n_items: int) -> dict[str, Any]:
         return super().preset(name, n_items) | PRESETS[name]
 
+    def batch_bytes(self, length: int) -> int:
+        s = self.settings
+        a_token = 4 * (24 + 4 * s.layers) * s.dim
+        order_logits = 16 * s.max_history**2  # Each event has a logit for every place, on the padded grid.
+        return super().batch_bytes(0) + s.batch_size * (length * a_token + order_logits)
+
     def loss(self, batch: Batch, dtype: torch.dtype, shuffled: Tensor | None = None) -> Tensor:
         """`shuffled`, [B, T], gives each event's place in the shuffled history, and stands in for the random draw."""
         s, (histories, targets, negatives) = self.settings, batch

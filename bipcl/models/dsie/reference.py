@@ -60,4 +60,13 @@ class PlainDsie(Dsie):
             else self.guide_logit((self.guide_item(e) + self.guide_preference(g)[:, None]).tanh()).sigmoid()
         )  # (6)
         interests = self.interest_norm((p * q * a).mT @ e + self.interest_bias)  # (7)
-        return interests if g is None else self._weighted(interests, g).sum(1)  # (8)
+        if g is None:
+            return interests
+        agreements = torch.einsum("bkd,bd->bk", interests, g)
+        if self.settings.agreement == "cosine":
+            agreements = agreements / (interests.norm(dim=2) * g.norm(dim=1, keepdim=True))
+        shares = torch.softmax(agreements / self.settings.agreement_temperature, dim=1)
+        return torch.einsum("bk,bkd->bd", shares, interests)  # (8)
+
+    def _for_scoring(self, x: Tensor) -> Tensor:
+        return x / x.norm(dim=-1, keepdim=True) if self.settings.cosine else x

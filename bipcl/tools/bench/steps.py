@@ -13,7 +13,9 @@ from ...data.split import Split
 from ...evaluation.metrics import evaluate
 from ...models import MODELS
 from ...models.base import Histories, Model
-from ...scoring.scorer import PopularRanker, Ranking, Scorer
+from ...scoring.baselines import PopularRanker
+from ...scoring.ranker import Ranking
+from ...scoring.scorer import Scorer
 from ...training.step import WARM_UP_STEPS, Step, make_step
 from .measure import Work, describe_error, peak_process_bytes, race, seconds_of
 from .rivals import PLAIN_MODELS, STATIC_MODELS, rival_step, rivals_on

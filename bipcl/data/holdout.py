@@ -1,0 +1,54 @@
+"""The events that a model is asked to predict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .sequences import Integers, Sequences
+
+
+@dataclass(frozen=True, eq=False)
+class Holdout:
+    """Some users' histories, and the distinct items that followed each."""
+
+    users: Integers
+    histories: Sequences
+    targets: Sequences
+    target_counts: Integers
+    """How many targets each history had, counting those that a catalogue lacks. They can only be missed."""
+
+    @classmethod
+    def cut(cls, sequences: Sequences, starts: Integers, stops: Integers) -> "Holdout":
+        """Each user's events [start:stop] are targets. Users without a history or without targets stay out."""
+        users = np.flatnonzero((starts > 0) & (stops > starts))
+        targets = sequences.take(users, starts[users], stops[users]).distinct()
+        return cls(users, sequences.take(users, 0, starts[users]), targets, targets.lengths)
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def recoded(self, codes: Integers) -> "Holdout":
+        return Holdout(self.users, self.histories.recoded(codes), self.targets.recoded(codes), self.target_counts)
+
+    def take(self, which: Integers) -> "Holdout":
+        return Holdout(
+            self.users[which], self.histories.take(which), self.targets.take(which), self.target_counts[which]
+        )
+
+    def sample(self, most: int) -> "Holdout":
+        return self if len(self) <= most else self.take(self.sample_rows(most))
+
+    def sample_rows(self, most: int) -> Integers:
+        """Always the same ones."""
+        if len(self) <= most:
+            return np.arange(len(self))
+        return np.random.default_rng(0).choice(len(self), most, replace=False)
+
+    def hits(self, lists: Integers) -> NDArray[np.bool_]:
+        """Which places of the lists [users, k] hold a target. A list that has run out holds -1."""
+        return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.targets.pair_keys()) & (lists >= 0)
+
+    def repeats_history(self) -> bool:
+        """Whether any target is an item that its user had already seen."""
+        return bool(np.isin(self.targets.pair_keys(), self.histories.pair_keys()).any())

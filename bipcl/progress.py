@@ -1,0 +1,39 @@
+"""Shows how far some work is: a bar on a terminal, and a few lines anywhere else."""
+
+import sys
+from typing import Self
+
+from tqdm import tqdm
+
+
+class ProgressBar:
+    def __init__(self, title: str, unit: str, total: int, done: int = 0, enabled: bool = True) -> None:
+        self.title, self.unit, self.done = title, unit, done
+        is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        self.prints_lines, self.last_printed = enabled and not is_terminal, 0
+        self.bar = tqdm(
+            total=total, initial=done, desc=title, unit=unit, disable=not (enabled and is_terminal), smoothing=0
+        )
+        self._print(f"{title}, from {unit} {done:,}" if done else title)
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        self.bar.update(count)
+
+    def report(self, total: int, status: str) -> None:
+        """As a line, it is shown only if the work done has doubled since the last."""
+        self.bar.total = total
+        self.bar.set_postfix_str(status)
+        if self.done >= 2 * self.last_printed:
+            self.last_printed = self.done
+            self._print(f"{self.title}, {self.unit} {self.done:,}: {status}")
+
+    def _print(self, line: str) -> None:
+        if self.prints_lines:
+            print(line, file=sys.stderr, flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.bar.close()
