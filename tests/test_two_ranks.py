@@ -28,6 +28,7 @@ def torchrun(*arguments, restarts=0):
         [*launcher, *loopback, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=400
     )
     assert result.returncode == 0, result.stderr
+    assert "FutureWarning" not in result.stderr and "deprecated" not in result.stderr
     return result.stdout
 
 

@@ -8,12 +8,14 @@ import warnings
 
 from ..errors import InputError
 from .launch import is_one_of_several
+from .output import complain, escape_what_the_console_lacks
 from .parser import make_parser
 
 HOMES = {"inspect": ".inspection", "sweep": ".studies", "plot": ".studies"}
 
 
 def main(argv: list[str] | None = None) -> int:
+    escape_what_the_console_lacks()
     arguments = make_parser().parse_args(argv)
     try:
         if is_one_of_several() and arguments.command != "train":
@@ -24,13 +26,13 @@ def main(argv: list[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             getattr(home, arguments.command)(arguments)
     except (InputError, OSError) as error:
-        print(f"bipcl: {error}", file=sys.stderr)
+        complain(error)
         return 2
     except KeyboardInterrupt:
-        print("bipcl: interrupted" + "; --resume continues" * (arguments.command == "train"), file=sys.stderr)
+        complain("interrupted" + "; --resume continues" * (arguments.command == "train"))
         return 130
     return 0
 
 
 def _show_warning(message: Warning | str, *origin: object, **details: object) -> None:
-    print(f"bipcl: {message}", file=sys.stderr)
+    complain(message)

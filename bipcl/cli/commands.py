@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import sys
 from argparse import Namespace
 from typing import Any
 
@@ -21,6 +20,7 @@ from ..storage.run_folder import RunFolder
 from .config import later_reading_options, reading_options, training_options
 from .inspection import describe
 from .launch import is_one_of_several
+from .output import complain, printable
 
 DEMO_STEPS = 1000
 """Keeps the demo to about a minute on two cores."""
@@ -79,6 +79,8 @@ def recommend(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("users", "k", "filter_seen", "allow", "block")}
     if arguments.histories:
         log = Interactions.read(arguments.histories, **reading_options(arguments))
+        for reason, count in log.reading["left_out"].items():
+            complain(f"rows left out, {reason}: {count:,}")
         ids = log.item_ids.to_numpy()
         options["histories"] = {user: ids[log.sequences[at]] for at, user in enumerate(log.user_ids)}
         _report_unknown(recommender, ids.tolist(), "log's")
@@ -99,7 +101,7 @@ def explain(arguments: Namespace) -> None:
     recommender = _load(arguments)
     explanation = recommender.explain(arguments.item, user=arguments.user, history=arguments.history)
     name = recommender.events.item_names.get(explanation.item_id)
-    print(f"Item {explanation.item_id}{f' ({name})' if name else ''} scores {explanation.score:.4f}.")
+    print(printable(f"Item {explanation.item_id}{f' ({name})' if name else ''} scores {explanation.score:.4f}."))
     print("\nWithout each event it would be lower by:")
     _show(explanation.history)
     if len(explanation.intents):
@@ -133,10 +135,12 @@ def _load(arguments: Namespace) -> Recommender:
 
 def _report_unknown(recommender: Recommender, items: list[Any], whose: str) -> None:
     if unknown := (recommender.fitted.item_codes(items) < 0).sum():
-        print(f"bipcl: the model does not know {unknown:,} of the {whose} {len(items):,} items", file=sys.stderr)
+        complain(f"the model does not know {unknown:,} of the {whose} {len(items):,} items")
 
 
 def _show(table: pd.DataFrame) -> None:
+    texts = table.select_dtypes(exclude="number")
+    table = table.assign(**{name: [printable(cell) for cell in texts[name]] for name in texts})
     print(table.to_string(index=False) if len(table) else "No item is left to recommend.")
 
 

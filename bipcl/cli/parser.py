@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import io
 import json
 from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
@@ -199,7 +200,9 @@ def _add_filter_seen(parser: ArgumentParser) -> None:
 
 
 def _add_data(parser: ArgumentParser) -> None:
-    kinds = "an event log; a folder of train.txt, valid.txt and test.txt; or demo, beauty or yelp"
+    kinds = (
+        "an event log, or a folder of its parts; a folder of train.txt, valid.txt and test.txt; or demo, beauty or yelp"
+    )
     parser.add_argument("data", metavar="DATA", help=kinds)
     _add_reading(parser)
 
@@ -219,7 +222,7 @@ def _add_reading(parser: ArgumentParser) -> None:
 
     for role in ("user", "item", "event", "rating"):
         add(f"--{role}", metavar="COLUMN", type=_column, help=f"the {role} column")
-    add("--time", metavar="COLUMN", type=_column, action="append", help="the time column; twice for a date and a clock")
+    add("--time", metavar="COLUMN", type=_column, action="append", help="the time column; several are sort keys")
     add("--no-time", "time", action="store_false", help="keep the rows' order")
     add("--time-format", metavar="FORMAT", help="as in '%%d/%%m/%%Y %%H:%%M'")
     add("--keep-events", metavar="A,B", type=_ids, help="keep only these event types")
@@ -229,7 +232,7 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--names", metavar="FILE", help="a second file, with the items' names")
     add("--names-columns", metavar="ID,NAME", type=lambda text: list(map(_column, _ids(text))), help="its columns")
     add("--core", metavar="N", type=int, help="keep only users and items with N events or more")
-    add("--format", metavar="KIND", help="table, sequences, json or parquet (default: by name and first lines)")
+    add("--format", metavar="KIND", help="table, sequences, json, parquet or spreadsheet (default: by name)")
     add(
         "--separator",
         metavar="TEXT",
@@ -237,6 +240,11 @@ def _add_reading(parser: ArgumentParser) -> None:
         help="default: found from the header",
     )
     add("--header", action=BooleanOptionalAction, help="whether the first row names columns that are given by position")
+    add("--quote", metavar="KIND", help="\", ', backslash or none (default: the one that fits)")
+    add("--sheet", metavar="NAME", help="of a spreadsheet that has several")
+    add(
+        "--missing", metavar="A,B", type=_ids, help="the ids that mean none (default: markers such as NA among numbers)"
+    )
     add("--encoding", metavar="NAME", help="default: utf-8")
 
 
@@ -264,12 +272,16 @@ def _choices(text: str) -> tuple[str, list[Any]]:
 
 
 def _ids(text: str) -> list[str]:
-    """One CSV row, so that an id with a comma can be quoted."""
-    return [cell.strip() for cell in next(csv.reader([text], skipinitialspace=True))]
+    """CSV, so that an id with a comma can be quoted. A line break separates ids too."""
+    try:
+        rows = csv.reader(io.StringIO(text, newline=None), skipinitialspace=True)
+        return [cell.strip() for row in rows for cell in row if cell.strip()]
+    except csv.Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _id_file(path: str) -> list[str]:
     try:
-        return [line.strip() for line in Path(path).read_text("utf-8-sig").splitlines()]
+        return [line.strip() for line in Path(path).read_text("utf-8-sig").splitlines() if line.strip()]
     except (OSError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error

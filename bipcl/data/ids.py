@@ -54,6 +54,10 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+def as_texts(ids: pd.Index) -> pd.Index:
+    return ids if pd.api.types.is_string_dtype(ids) else pd.Index([as_text(value) for value in ids.tolist()])
+
+
 def without_zero_fraction(text: str) -> str:
     whole = _WHOLE_NUMBER.fullmatch(text) if "." in text else None
     return whole[1] if whole else text
@@ -118,4 +122,4 @@ def extended(known: pd.Index, ids: pd.Index) -> tuple[pd.Index, Integers]:
         for dtype in (known.dtype, np.dtype(np.int64)):
             if np.iinfo(dtype).min <= min(numbers) and max(numbers) <= np.iinfo(dtype).max:
                 return known.append(pd.Index(numbers, dtype=dtype)), positions
-    return pd.Index([as_text(value) for value in known.tolist()]).append(added), positions
+    return as_texts(known).append(added), positions

@@ -47,17 +47,21 @@ def _load(data: Data, options: dict[str, Any], earlier: Reading) -> Interactions
     if not isinstance(data, str | os.PathLike):
         return _read(data, options, earlier)
     path = Path(data)
-    is_local = path.is_file() or (path / PARTS[0]).exists()
+    is_local = path.is_file() or _is_split_folder(path)
     if data == "demo" and not is_local:
         return _read(demo_ratings(), options, earlier)
     if data in CHECKSUMS and not is_local:
         path = fetch_split_folder(str(data))
     if not path.exists():
         raise InputError(f"{data} is no file or folder, and none of the names demo, {', '.join(CHECKSUMS)}.")
-    if not path.is_dir():
+    if not _is_split_folder(path):
         return _read(path, options, earlier)
     _refuse_options(options, "A split folder is read as it is, so it takes")
     return read_split_folder(path)
+
+
+def _is_split_folder(path: Path) -> bool:
+    return any((path / name).exists() for name in PARTS)
 
 
 def _read(source: Any, options: dict[str, Any], earlier: Reading) -> Interactions:

@@ -28,7 +28,7 @@ class Split:
     valid: Holdout
     test: Holdout
     kind: str
-    """"last", "users", "time", or "given" for a benchmark's own split, which follows the papers' protocol."""
+    """"last", "users" or "time". A benchmark's own split is "given" if by user, as the papers', or "given events"."""
     held_out: str
     """The same in a sentence."""
 
@@ -72,6 +72,7 @@ _NEEDS = {
     "last": "The split by last events needs a user with four events.",
     "users": "The split by user needs three users with two events each.",
     "given": "valid.txt and test.txt each need a user with two events.",
+    "given events": "It needs a user with three events in train.txt, and one with events in test.txt too.",
     "time": "The split by time needs users with earlier events in each of the last two tenths of the log.",
 }
 

@@ -37,8 +37,9 @@ class Times:
         return _ordinals(self.keys)
 
     def moments(self) -> Integers:
-        """The same for the first time column alone. A user's events of one moment are a basket."""
-        return _ordinals(self.keys[:2])
+        """The same without the last of several time columns. A user's events of one moment are a basket."""
+        columns = (len(self.keys) + 1) // 2
+        return _ordinals(self.keys[: 2 * max(columns - 1, 1)])
 
     def values(self) -> np.ndarray:
         """The first time column, for people: dates to the microsecond, or numbers."""

@@ -83,6 +83,6 @@ def _by_activity(values: PerUser, lengths: Integers) -> dict[str, Metrics]:
     groups = {}
     for third in np.unique(thirds):
         is_member = thirds == third
-        label = f"{lengths[is_member].min()}–{lengths[is_member].max()} events"
+        label = f"{lengths[is_member].min()} to {lengths[is_member].max()} events"
         groups[label] = summarize({name: per_user[is_member] for name, per_user in values.items()})
     return groups

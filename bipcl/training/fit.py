@@ -41,7 +41,7 @@ def fit(
     with recording(folder, plan, tensorboard) as recorder:
         scorer, run = _train(plan, recorder, show_progress)
     fitted = _evaluate(plan, scorer, run)
-    if plan.settings.refit and plan.split.kind != "given":
+    if plan.settings.refit and not plan.split.kind.startswith("given"):
         fitted = _learn_held_out_events(plan, fitted, show_progress)
     return fitted
 

@@ -1,7 +1,9 @@
 """One training step: draw a batch, take the gradient, update the weights."""
 
+import inspect
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +39,7 @@ class Step:
         self.model = model
         self.objective: Callable[[Batch, torch.dtype], Tensor] = Objective(model)
         if distributed.world_size > 1:  # A static graph may leave weights unused, as some ablations do.
-            self.objective = DistributedDataParallel(Objective(model), broadcast_buffers=False, static_graph=True)
+            self.objective = DistributedDataParallel(Objective(model), static_graph=True, **_without_buffer_syncs())
         _keep_freed_memory()
         self.sampler = BatchSampler(train, model.n_items, settings, device)
         model.history_lengths = self.sampler.history_lengths
@@ -116,6 +118,12 @@ def activation_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
         return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
     return getattr(torch, precision)
+
+
+def _without_buffer_syncs() -> dict[str, Any]:
+    """Buffers follow from the weights, so sending them is waste. torch 2.13 renamed the option."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
 
 
 def _keep_freed_memory() -> None:

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pandas as pd
 import pytest
 
+from bipcl import Recommender
 from bipcl.cli import main
 from tests.support.logs import TINY, as_events, ring_walks
 
@@ -83,3 +85,16 @@ def test_from_a_shops_export_to_production(tmp_path, capsys, monkeypatch):
     assert len(run("recommend run --histories new.txt -k 2").splitlines()) == 5
     assert "similar_id" in run("similar run i1,i2")
     assert "typical_items" in run("explain run --user u3 --item i9")
+
+
+def test_odd_ids_reach_no_terminal_raw(tmp_path, capsys, monkeypatch):
+    odd = "\x1b[2J\u202e–\n"
+    walks = {user: [item + odd for item in walk] for user, walk in ring_walks().items()} | {"u": ["a", "b"] * 3}
+    Recommender(**TINY, max_steps=1).fit(as_events(walks), out=tmp_path, progress=False)
+    console = io.TextIOWrapper(io.BytesIO(), "cp932")
+    monkeypatch.setattr(sys, "stdout", console)
+    for command, *arguments in (["recommend", "--history", "a\nb", "--block", "a\r\nb,"], ["explain", "--user", "u3"]):
+        assert main([command, str(tmp_path), *arguments]) == 0
+    console.seek(0)
+    printed = console.read()
+    assert r"\x1b[2J\u202e\u2013\n" in printed and "\x1b" not in printed and capsys.readouterr().err == ""

@@ -62,6 +62,21 @@ def test_folder_follows_the_papers_protocol(tmp_path):
     assert names(split, split.test.histories) == [["7"]]
 
 
+@pytest.mark.parametrize("valid", [None, "1 x\n"])
+def test_files_of_the_same_users_are_a_split_by_events(tmp_path, valid):
+    (tmp_path / "train.txt").write_text("1 a b c\n2 b a\n")
+    (tmp_path / "test.txt").write_text("2 c d\n1 d\n3\n")
+    if valid:
+        (tmp_path / "valid.txt").write_text(valid)
+    split = load_split(tmp_path)
+    assert names(split, split.train) == [list("abc" if valid else "ab"), list("ba")]
+    assert names(split, split.valid.targets) == [["x" if valid else "c"]]
+    assert names(split, split.test.histories) == [list("abcx" if valid else "abc"), list("ba")]
+    assert names(split, split.test.targets) == [["d"], list("cd")] and split.events.reading["left_out"] == {
+        "no item": 1
+    }
+
+
 def test_a_log_holds_out_its_last_two_events():
     split = load_split(as_events({"u": "abcde", "v": "abc"}))
     assert names(split, split.train) == [list("abc"), list("abc")]
@@ -74,7 +89,7 @@ def test_a_log_holds_out_its_last_two_events():
     [
         ("valid.txt", None, "valid.txt is missing"),
         ("test.txt", b"\n", "no line"),
-        ("test.txt", b"u50 a b", "u50 already"),
+        ("test.txt", b"u50 a b\nnew a b", "u50 already"),
         ("train.txt", b"\xff\xfe", "UTF-8"),
     ],
 )

@@ -1,6 +1,5 @@
 """The files that users bring. Each must give exactly these sequences, or a message that names the cause."""
 
-import gzip
 import json
 import random
 
@@ -21,16 +20,6 @@ EVENTS = [("7", "20", LATE), ("7", "10", EARLY), ("8", "10", EARLY)]
 
 def lists(events):
     return events.to_frame().groupby("user_id", sort=False).item_id.agg(list).to_dict()
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="log.csv", **options):
-        content = content.encode() if isinstance(content, str) else content
-        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-        return Interactions.read(tmp_path / name, **options)
-
-    return read
 
 
 def rows(template, header=""):

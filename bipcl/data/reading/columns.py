@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from ...errors import InputError
+from .cells import NULL_MARKERS, NULL_WORDS
 from .conditions import Condition
 from .events import Reading
 from .options import Column, ReadOptions, UnknownColumnsError
@@ -29,17 +31,28 @@ USUAL_NAMES = {
 """For each role, groups of names. An earlier group beats a later one; two names of one group are ambiguous."""
 USUAL_NAMES["named item"] = [*USUAL_NAMES["item"], "id"]
 
-_TIME_LIKE_NAME = re.compile(r"time|date")
-_TIME_LIKE_VALUE = re.compile(r"(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{2,4}([ T].*)?|(9\d{8}|1\d{9})(\d{3}){0,3}(\.\d+)?)")
+_TIME_LIKE_NAME = re.compile(r"time|date|datum|fecha|zeit|stamp|epoch|^(day|hour|when)$|[\W_](at|on|ts|dt|ms)$", re.I)
+_COUNTER_NAME = re.compile(r"(seq|sequence|position|pos|step|order|ordernumber|turn)$")
+_TIME_LIKE_VALUE = re.compile(
+    r"""\d{1,4}[-/.\ ]\w{1,9}[-/.,\ ]+\d{2,4}([\ T].*)?    # 2024-03-01, 1 March 24
+    | .*\b\d{1,2}:\d\d\b.* | \d{4}\D\d{1,2}\D\d{1,2}\D          # anything with a clock; 2024年3月1日
+    | [A-Za-z]{3,9}\.?\ \d{1,2}(st|nd|rd|th)?,?\ \d{4}.*      # March 1st, 2024
+    | (19|20)\d\d[01]\d[0-3]\d([T_\ ]?\d{2,9}Z?)?            # 20240301, 20240301T101500Z
+    | (9\d{8}|1\d{9})(\d{3}){0,3}(\.\d+)? | 1\.\d+[eE]\+?(0?9|12)  # since 1970
+    | 4\d{4}\.\d{3,}                                        # a spreadsheet's days since 1900""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions. `time` is empty for row order, and has two for a date and a time of day."""
+    """Positions. `time` is empty for row order, and has several for sort keys."""
 
     user: int
     item: int
     time: tuple[int, ...]
+    rivals: tuple[int, ...]
+    """Other columns that might order the events, if the user has not chosen."""
     event: int | None
     rating: int | None
     where: dict[Condition, int]
@@ -47,7 +60,7 @@ class Columns:
 
     @property
     def besides_ids(self) -> set[int]:
-        others = (*self.time, self.event, self.rating, *self.where.values(), self.item_name)
+        others = (*self.time, *self.rivals, self.event, self.rating, *self.where.values(), self.item_name)
         return {at for at in others if at is not None}
 
     @property
@@ -100,9 +113,9 @@ def find_column(names: Sequence[str], role: str, given: Column | None) -> int:
 
 
 def choose_columns(
-    names: Sequence[str], sample: Sequence[Sequence[object]], options: ReadOptions, is_later: bool
+    names: Sequence[str], sample: Sequence[Sequence[object]], options: ReadOptions, earlier: Reading
 ) -> Columns:
-    """`is_later`: the options may come from an earlier log, whose column of names this one need not have."""
+    """The options may come from an `earlier` log, whose column of names this one need not have."""
     user, item = find_column(names, "user", options.user), find_column(names, "item", options.item)
     if user == item:
         raise InputError("The user and the item must be different columns.")
@@ -110,30 +123,45 @@ def choose_columns(
     rating = None if options.min_rating is None else find_column(names, "rating", options.rating)
     conditions = map(Condition.parse, options.where or ())
     where = {condition: find_column(names, "where", condition.column) for condition in conditions}
-    lacks_names = is_later and isinstance(options.item_name, str) and not matches(names, "item_name", options.item_name)
+    lacks_names = earlier and isinstance(options.item_name, str) and not matches(names, "item_name", options.item_name)
     item_name = None if options.item_name is None or lacks_names else find_column(names, "item_name", options.item_name)
 
     time: tuple[int, ...] = ()
     if isinstance(options.time, list | tuple):
         time = tuple(find_column(names, "time", column) for column in options.time)
-    elif options.time is None and not matches(names, "time", None):
-        _refuse_overlooked_times(names, sample, taken={user, item})
-    elif options.time is not False and isinstance(options.time, str | int | None):
-        time = (find_column(names, "time", options.time),)
-    if {user, item} & {*time, event, rating}:
-        raise InputError("The user and item columns cannot also be the time, event or rating column.")
-    return Columns(user, item, time, event, rating, where, item_name)
+    elif options.time is not False and (options.time is not None or matches(names, "time", None)):
+        time = (find_column(names, "time", cast(Column | None, options.time)),)
 
-
-def _refuse_overlooked_times(names: Sequence[str], sample: Sequence[Sequence[object]], taken: set[int]) -> None:
-    """Row order would be a silent misread of a log that has times."""
-    for at in sorted(set(range(len(names))) - taken):
-        values = [str(row[at]).strip() for row in sample if at < len(row) and row[at] not in (None, "")]
-        if _TIME_LIKE_NAME.search(plain(names[at])) or (values and all(map(_TIME_LIKE_VALUE.fullmatch, values))):
+    rivals = []
+    is_settled = options.time is not None or (time and names[time[0]] == earlier.get("columns", {}).get("time"))
+    for at in () if is_settled else sorted(set(range(len(names))) - {user, item, *time}):
+        is_time_like = _is_time_like(at, names[at], sample)
+        if is_time_like and not time:
             raise InputError(
                 f"Column {names[at] or at!r} may hold times. Say so with {option_for('time')}, "
                 "or keep the rows' order with --no-time (time=False)."
             )
+        rivals += [at] if is_time_like or is_counter(names[at]) else []
+    if {user, item} & {*time, event, rating}:
+        raise InputError("The user and item columns cannot also be the time, event or rating column.")
+    return Columns(user, item, time, tuple(rivals), event, rating, where, item_name)
+
+
+def is_event_time(name: str) -> bool:
+    """Whether the name leaves no doubt that this is when the event happened."""
+    return plain(name) in " ".join(USUAL_NAMES["time"][:2]).split()
+
+
+def is_counter(name: str) -> bool:
+    return bool(_COUNTER_NAME.search(plain(name)))
+
+
+def _is_time_like(at: int, name: str, sample: Sequence[Sequence[object]]) -> bool:
+    values = [row[at] for row in sample if at < len(row)]
+    texts = [text for value in values if (text := str(value).strip()).lower() not in ("", *NULL_MARKERS, *NULL_WORDS)]
+    if any(isinstance(value, dict | list) for value in values):
+        return False
+    return bool(_TIME_LIKE_NAME.search(name) or (texts and all(map(_TIME_LIKE_VALUE.fullmatch, texts))))
 
 
 def option_for(role: str) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...errors import InputError
 from ..ids import as_text, without_zero_fraction
 from ..sequences import Integers, core_mask
+from .cells import is_absent
 from .columns import Columns
 from .conditions import Condition
 from .events import Reading
@@ -24,10 +25,10 @@ COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.grea
 class Rows:
     """The rows that are still kept, and how many were left out for each reason."""
 
-    def __init__(self, users: Integers, items: Integers, first_line: int | None) -> None:
+    def __init__(self, users: Integers, items: Integers, first_line: int | None, left_out: dict[str, int]) -> None:
         self.users, self.items, self.first_line = users, items, first_line
         self.keep = np.ones(len(users), bool)
-        self.left_out: dict[str, int] = {}
+        self.left_out = left_out
 
     def leave_out(self, reason: str, rows: NDArray[np.bool_]) -> None:
         if count := int(np.count_nonzero(rows & self.keep)):
@@ -89,9 +90,8 @@ def _compares(column: Any, condition: Condition, rows: Rows) -> NDArray[np.bool_
     as_thousands = pc.if_else(has_thousands, pc.replace_substring(texts, ",", ""), as_decimal)
     decimal, thousands = _numbers(as_decimal), _numbers(as_thousands)
     holds, would_hold = (COMPARISONS[condition.operator](x, float(condition.value)) for x in (thousands, decimal))
-    is_absent = pc.is_in(pc.utf8_lower(texts), pa.array(["", "nan", "na", "n/a", "null"])).to_numpy()
     problems = {
-        "is not a number": np.isnan(thousands) & ~is_absent,
+        "is not a number": np.isnan(thousands) & ~is_absent(texts),
         "could have a decimal comma or a thousands one": ~np.isnan(decimal) & (holds != would_hold),
     }
     for problem, is_wrong in problems.items():

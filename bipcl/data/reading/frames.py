@@ -1,13 +1,15 @@
 """A pandas DataFrame or an Arrow table as a source."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import InputError
 from .cells import decoded
-from .source import SAMPLE_ROWS, Source
+from .source import SAMPLE_ROWS, Cells, Source
 
 
 def open_frame(frame: Any) -> Source:
@@ -22,11 +24,27 @@ def open_frame(frame: Any) -> Source:
             f"The data must be a path, a name, a pandas DataFrame or an Arrow table, got {type(frame).__name__}."
         )
     table = pa.table(frame)
-    return Source(
-        names=table.column_names,
-        sample=[list(row.values()) for row in table[:SAMPLE_ROWS].to_pylist()],
-        read=lambda used: {at: decoded(table.column(at)) for at in used},
-    )
+    return open_arrow(table[:SAMPLE_ROWS], lambda _: table)
+
+
+def open_arrow(head: pa.Table, read_columns: Callable[[list[str]], pa.Table]) -> Source:
+    """`head` holds the first rows. The fields of a struct are columns too, named by their dotted paths."""
+    paths = [(field.name,) for field in head.schema]
+    for path in paths:  # It grows as it goes.
+        if pa.types.is_struct(kind := _column(head, path).type):
+            paths += [(*path, field.name) for field in kind]
+
+    def read(used: list[int]) -> Cells:
+        table = read_columns(list({paths[at][0] for at in used}))
+        return {at: decoded(_column(table, paths[at])) for at in used}
+
+    columns = [_column(head, path).to_pylist() for path in paths]
+    return Source([".".join(path) for path in paths], list(zip(*columns, strict=True)), read)
+
+
+def _column(table: pa.Table, path: tuple[str, ...]) -> Any:
+    column = table.column(table.column_names.index(path[0]))
+    return pc.struct_field(column, list(path[1:])) if path[1:] else column
 
 
 def _from_pandas(series: pd.Series) -> Any:

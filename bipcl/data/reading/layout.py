@@ -1,10 +1,13 @@
 """Where the table is in a text file: its separator, its header, and the title rows above it."""
 
+import contextlib
 import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
+from ...errors import InputError
 from .columns import matches, option_for
 from .options import Column, ReadOptions, UnknownColumnsError
 
@@ -21,6 +24,10 @@ class TableLayout:
     """Empty strings if there is no header."""
     first_line: int
     """How many lines precede the data."""
+    title_lines: int
+    """How many of those have text, besides the header."""
+    has_single_quotes: bool
+    """Whether the first line has a cell in them."""
     sample: list[list[str]]
 
 
@@ -33,29 +40,30 @@ def find_table(lines: list[str], options: ReadOptions, keys: Keys) -> TableLayou
         for number in range(len(lines)):
             for separator, rows in tables.items():
                 if _is_header(rows[number], keys) and _fits_rows_below(rows, number, separator):
-                    return TableLayout(separator, rows[number], number + 1, rows[number + 1 :])
+                    return _layout(lines, separator, rows, number, rows[number])
     if not by_position:
         return None
     for separator, rows in tables.items():
         filled = [number for number, row in enumerate(rows) if sum(map(bool, row)) > 1]
         if 2 * len(filled) > sum(1 for row in rows if any(row)):
             width = Counter(len(rows[number]) for number in filled).most_common(1)[0][0]
-            first = filled[0] + bool(options.header)
-            return TableLayout(separator, rows[filled[0]] if options.header else [""] * width, first, rows[first:])
+            return _layout(lines, separator, rows, filled[0], rows[filled[0]] if options.header else [""] * width)
     return None
 
 
-def kind_of_lines(lines: list[str]) -> str | None:
-    """Either "pairs" for `user item` lines, or "sequences" for lines of differing lengths, one a user."""
-    rows = [row for row in map(str.split, lines) if row]
-    if any(re.search(r"[,;|]|::", line) for line in lines):
-        return None
-    if len(rows) > 1 and not re.search(r"\d", "".join(rows[0])) and re.search(r"\d", "".join(rows[1])):
-        return None  # Probably a header with unusual names.
-    widths = set(map(len, rows))
-    if widths == {2}:
-        return "pairs"
-    return "sequences" if len(widths) > 1 and len({row[0] for row in rows}) == len(rows) else None
+def _layout(lines: list[str], separator: str, rows: list[list[str]], top: int, names: list[str]) -> TableLayout:
+    """`top` is the table's first line. `names` are empty unless that is a header."""
+    above = [number for number in range(top) if any(rows[number])]
+    full_width = sum(map(bool, rows[top]))
+    for number in above:
+        if sum(map(bool, rows[number])) >= full_width > 2 and len(rows[number]) == len(rows[top]):
+            raise InputError(
+                f"Line {number + 1} looks like an event, but the header is on line {top + 1}. Put the header first."
+            )
+    first_line = top + any(names)
+    wrapped = rf"(^|{re.escape(separator)}) *'[^']*' *($|{re.escape(separator)})"
+    has_single_quotes = bool(re.search(wrapped, lines[top]))
+    return TableLayout(separator, names, first_line, len(above), has_single_quotes, rows[first_line:])
 
 
 def no_table_error(lines: list[str], keys: Keys) -> UnknownColumnsError:
@@ -84,8 +92,13 @@ def _fits_rows_below(rows: list[list[str]], number: int, separator: str) -> bool
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    if len(separator) > 1:
-        return [cell.strip() for cell in line.split(separator)]
-    return [
-        cell.strip() for cell in next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), [])
-    ]
+    """One line cannot show which quoting holds. If the usual one does not fit it, it is taken to have none."""
+    cells = line.split(separator)
+    if len(separator) == 1:
+        quote = "'" if re.match(r"\s*'[^']*'\s*($|" + re.escape(separator) + ")", line) else '"'
+        for escape in (None, "\\"):
+            with contextlib.suppress(csv.Error):
+                style: dict[str, Any] = {"quotechar": quote, "escapechar": escape, "skipinitialspace": True}
+                cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, strict=True, **style), [])
+                break
+    return [cell.strip() for cell in cells]

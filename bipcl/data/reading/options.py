@@ -10,8 +10,9 @@ from ...errors import InputError, unknown_name
 Column = str | int
 """A name, or a position from 0."""
 
-FORMATS = ("table", "sequences", "json", "parquet")
-LAYOUT = {"user", "item", "time", "time_format", "format", "separator", "header"}
+FORMATS = ("table", "sequences", "json", "parquet", "spreadsheet")
+QUOTES = ('"', "'", "backslash", "none")
+LAYOUT = {"user", "item", "time", "time_format", "format", "separator", "quote", "header", "sheet"}
 """The options that describe one kind of file. The others say which of its rows count."""
 FILTERS = ("keep_events", "min_rating", "where")
 
@@ -39,6 +40,9 @@ class ReadOptions:
     names_columns: Sequence[Column] | None = None
     format: str | None = None
     separator: str | None = None
+    quote: str | None = None
+    sheet: str | None = None
+    missing: Sequence[str] | None = None
     header: bool | None = None
     encoding: str = "utf-8-sig"
     given: frozenset[str] = field(default=frozenset(), repr=False)
@@ -61,8 +65,11 @@ class ReadOptions:
             raise InputError(f"core must be a whole number of at least 1, got {options.core!r}.")
         if not isinstance(options.min_rating, int | float | None):
             raise InputError(f"min_rating must be a number, got {options.min_rating!r}.")
-        if isinstance(options.keep_events, str):
-            raise InputError(f"keep_events must be a list, as in [{options.keep_events!r}].")
+        if options.quote not in (None, *QUOTES):
+            raise unknown_name("quote", options.quote, QUOTES)
+        for name in ("keep_events", "missing"):
+            if isinstance(text := getattr(options, name), str):
+                raise InputError(f"{name} must be a list, as in [{text!r}].")
         if not isinstance(options.where, list | tuple | None):
             raise InputError(f"where must be a list of conditions, as in ['Quantity>0'], got {options.where!r}.")
         if options.names_columns is not None and (
@@ -74,6 +81,5 @@ class ReadOptions:
     def to_keep(self) -> dict[str, Any]:
         """The given options that can hold for later logs too, as JSON would give them back."""
         kept = {name: getattr(self, name) for name in sorted(self.given - {"names", "names_columns"})}
-        if kept.get("keep_events") is not None:
-            kept["keep_events"] = list(map(str, kept["keep_events"]))
+        kept |= {name: list(map(str, kept[name])) for name in ("keep_events", "missing") if kept.get(name) is not None}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in kept.items()}

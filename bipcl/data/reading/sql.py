@@ -1,11 +1,18 @@
 """DuckDB, imported on first use. Paths, names and values reach it only as parameters."""
 
+import glob
 import re
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from ...errors import InputError
+
+
+def literal_path(path: Path) -> str:
+    """DuckDB takes any path for a pattern."""
+    return glob.escape(str(path))
 
 
 def query(sql: str, parameters: dict[str, Any] | None = None, **tables: pa.Table) -> pa.Table:
@@ -21,4 +28,5 @@ def query(sql: str, parameters: dict[str, Any] | None = None, **tables: pa.Table
         except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.BinderException, OSError) as error:
             cause = str(error).partition("Possible")[0].partition("Try ")[0]
             cause = re.sub(r' in file "[^"]*",', "", cause)  # The file is a temporary copy.
+            cause = re.sub(r"\n\s*file = .*", "", cause, flags=re.DOTALL)
             raise InputError(" ".join(cause.removeprefix("Invalid Input Error:").split())[:500]) from error

@@ -22,6 +22,7 @@ SAMPLE_ROWS = 200
 NUMBER = r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?"
 DATES = ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y.%m.%d", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
 DATES += [date.replace("%Y", "%y") for date in DATES if not date.startswith("%Y")] + ["%y/%m/%d", "%y-%m-%d"]
+DATES += ["%Y-%m-%d", "%Y/%m/%d"]
 CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %H:%M:%S%z", " %H:%M:%S %z", " %I:%M %p", " %I:%M:%S %p"]
 
 
@@ -42,16 +43,24 @@ def _number(name: str, pattern: str, cleaned: str) -> Spelling:
 
 def _formatted(name: str, formats: list[str]) -> Spelling:
     """%Y also takes two digits, as a year in the first century; those are left to %y."""
-    value = "epoch_us(try_strptime(t, $formats))"
+    value, fraction = "epoch_us(try_strptime(t, $formats))", "0"
+    if "%n" in name:
+        nanoseconds = "epoch_ns(try_strptime(t, $formats))"
+        value, fraction = f"{nanoseconds} // 1000", f"{nanoseconds} % 1000 * {FRACTION // 1000}"
     return Spelling(
-        name, f"CASE WHEN {value} > epoch_us(DATE '1000-01-01') THEN {value} END", formats=formats, is_date=True
+        name,
+        f"CASE WHEN {value} > epoch_us(DATE '1000-01-01') THEN {value} END",
+        fraction,
+        formats=formats,
+        is_date=True,
     )
 
 
 INTEGER = Spelling("number", r"CASE WHEN regexp_full_match(t, '-?\d+(\.0*)?') THEN TRY_CAST(t AS BIGINT) END")
 ISO = Spelling(
     "ISO 8601",
-    r"CASE WHEN regexp_matches(t, '^\d{4}[-/]') THEN epoch_us(TRY_CAST(t AS TIMESTAMPTZ)) END",
+    r"CASE WHEN regexp_matches(t, '^\d{4}[-/]') THEN epoch_us(coalesce(TRY_CAST(t AS TIMESTAMPTZ), "
+    r"TRY_CAST(regexp_replace(t, ' ([+-]\d\d)', '\1') AS TIMESTAMPTZ))) END",
     r"CASE WHEN length(t) > 26 THEN rpad(regexp_extract(t, '\.\d{6}(\d*)', 1), 12, '0')::BIGINT ELSE 0 END",
     is_date=True,
 )
@@ -76,12 +85,16 @@ def read_times(
     """The times, and how they were spelt. The column has no nulls; `place_of` names a row in messages."""
     kind, reading = column.type, Reading(time_format=str(column.type))
     if is_text(column):
+        if not time_format or "%Z" in time_format:
+            column = _with_zone_names_as_utc(column, place_of)
         times, reading = _read_text(pa.table({"t": column}), time_format, earlier, place_of)
     elif pa.types.is_timestamp(kind) and kind.unit == "ns":
         microseconds, rest = np.divmod(column.cast(pa.int64()).to_numpy(), 1000)
         times = Times.of(microseconds, rest * (FRACTION // 1000), are_dates=True)
     elif pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         times = Times.of(column.to_numpy().astype("datetime64[us]").view(np.int64), are_dates=True)
+    elif pa.types.is_time(kind):
+        times = Times.of(column.cast(pa.time64("ns")).cast(pa.int64()).to_numpy())
     elif pa.types.is_duration(kind) or pa.types.is_integer(kind):
         times = Times.of(column.to_numpy().astype(np.int64))
     elif pa.types.is_floating(kind) and (whole := column.to_numpy()).max() < 2**63 and (whole % 1 == 0).all():
@@ -140,6 +153,24 @@ def _agreed(readings: dict[str, Times], texts: pa.Table) -> str:
                 "depends on it. Give the format with --time-format (time_format=)."
             )
     return name
+
+
+def _with_zone_names_as_utc(column: Any, place_of: Callable[[int], str]) -> Any:
+    """BST is British or Bangladeshi, and IST one of three. With one name throughout, the order needs no offset."""
+    pattern = r"(?P<before>:\d\d(?:\.\d+)?(?: ?[AP]M)? )(?P<zone>[A-Z]{3,5})\b"
+    if not pc.any(pc.match_substring_regex(column, r" [A-Z]{3}")).as_py():
+        return column
+    zones = pc.struct_field(pc.extract_regex(column, pattern), "zone").fill_null("UTC")
+    names = zones.unique().to_pylist()
+    if not (unclear := [name for name in names if name not in ("UTC", "GMT")]):
+        return column
+    if len(names) > 1:
+        row = pc.index(zones, unclear[0]).as_py()
+        raise InputError(
+            f"The time zone {unclear[0]!r} {place_of(row)} has several meanings, and other rows have other zones. "
+            "Write offsets such as +01:00, or times in UTC."
+        )
+    return pc.replace_substring_regex(column, pattern, r"\1UTC")
 
 
 def _refuse_mixed_zones(texts: pa.Table, place_of: Callable[[int], str]) -> None:
