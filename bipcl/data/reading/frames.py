@@ -29,7 +29,7 @@ def open_frame(frame: Any) -> Source:
 
 def open_arrow(head: pa.Table, read_columns: Callable[[list[str]], pa.Table]) -> Source:
     """`head` holds the first rows. The fields of a struct are columns too, named by their dotted paths."""
-    paths = [(field.name,) for field in head.schema]
+    paths: list[tuple[str, ...]] = [(field.name,) for field in head.schema]
     for path in paths:  # It grows as it goes.
         if pa.types.is_struct(kind := _column(head, path).type):
             paths += [(*path, field.name) for field in kind]
