@@ -12,7 +12,7 @@ mkdir -p "$results"
 export PYTHONPATH=.:kernels${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 failed=0
 
-beauty=${2:-beauty} books=books workers=12
+beauty=${2:-beauty} books=books workers=12 slowness=1
 bench=(python3 -m bipcl bench --device cuda)
 full=(--full)
 # Without the caching allocator, an access past a tensor's end is outside any allocation.
@@ -20,11 +20,12 @@ sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitco
 ops=(topk_scores propagate ragged_attention linear_cross_entropy clip add_layer_norm info_nce nt_xent
      sampled_softmax intent_fusion perturb)
 if [[ -n ${DRY_RUN:-} ]]; then
+    slowness=4
     beauty=tiny books=tiny workers=2 bench=(python3 -m bipcl bench --device cpu) full=() sanitizer=() ops=(perturb)
 fi
 
 part() {
-    local seconds=$1
+    local seconds=$(($1 * slowness))
     shift
     echo "== $*"
     timeout --kill-after 1 "$seconds" "$@" 2>&1 || { echo "== FAILED with status $?"; failed=1; }

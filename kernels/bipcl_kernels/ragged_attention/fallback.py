@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..op import Gradients, Plan, Request
-from ..precision import product_dtype, sum_dtype
+from ..precision import sum_dtype
 from . import reference
 from .buckets import MIN_DENSE_LENGTH, Buckets
 from .inputs import Inputs, Options, check_offsets
@@ -51,7 +51,7 @@ class DividedPlan(Plan):
     def __init__(self, inputs: Inputs, options: Options, request: Request) -> None:
         self.n_tokens, self.heads, self.dim = inputs.q.shape
         self.options, self.traced = options, request.traced
-        self.pairs_dtype, self.buckets_dtype = sum_dtype(inputs.q), product_dtype(inputs.q)
+        self.dtype = sum_dtype(inputs.q)  # In bf16, the backward pass of torch's kernel takes several times as long.
         n_sequences = len(inputs.offsets) - 1
         length = self.n_tokens // max(n_sequences, 1)
         if MIN_DENSE_LENGTH <= length <= options.max_length and length * n_sequences == self.n_tokens:
@@ -63,7 +63,7 @@ class DividedPlan(Plan):
         if inputs.offsets.tolist() != self.full_bounds:
             return None
         shape = (len(self.full_bounds) - 1, -1, self.heads, self.dim)
-        q, k, v = (x.to(self.buckets_dtype).reshape(shape).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+        q, k, v = (x.to(self.dtype).reshape(shape).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.options.causal)
         return mixed.transpose(1, 2).flatten(0, 1).to(inputs.q.dtype)
 
@@ -81,7 +81,7 @@ class DividedPlan(Plan):
             kept = [q, k, v, weights := pairs.weights(q, k)]
             outs.append(self._by_token(pairs.mix(weights, v), inputs.q))
         if buckets is not None:
-            out, for_buckets = buckets.forward(*(x.to(self.buckets_dtype) for x in qkv))
+            out, for_buckets = buckets.forward(*(x.to(self.dtype) for x in qkv))
             outs.append(out)
             kept += for_buckets
         return [_total(outs, inputs.q), *kept]
@@ -95,7 +95,7 @@ class DividedPlan(Plan):
                 [self._by_token(x, grad_out) for x in pairs.backward(q, k, v, weights, self._by_head(grad_out))]
             )
         if buckets is not None:
-            found.append(buckets.backward(for_buckets, grad_out.to(self.buckets_dtype)))
+            found.append(buckets.backward(for_buckets, grad_out.to(self.dtype)))
         return *(_total([gradients[which] for gradients in found], grad_out) for which in range(3)), None
 
     def _divide(self, offsets: Tensor) -> Division:
@@ -103,7 +103,7 @@ class DividedPlan(Plan):
 
     def _by_head(self, x: Tensor) -> Tensor:
         """From [tokens, heads, e] to [heads · tokens, e]."""
-        rows = x.new_empty((self.heads, self.n_tokens, self.dim), dtype=self.pairs_dtype)
+        rows = x.new_empty((self.heads, self.n_tokens, self.dim), dtype=self.dtype)
         return rows.copy_(x.transpose(0, 1)).view(-1, self.dim)
 
     def _by_token(self, rows: Tensor, like: Tensor) -> Tensor:
