@@ -28,9 +28,11 @@ class Settings:
     refit: bool = True
     max_history: int = bounded(20, 1, 513)
     batch_size: int = bounded(256, 1)
-    negatives: int = bounded(10, 1)
+    negatives: float = bounded(10.0, 1e-3)
     horizon: int = bounded(1, 1)
     links: int = bounded(0, 0, 1025)
+    lags: int = bounded(32, 1, 513)
+    repeats: int = bounded(100_000, 1)
     learning_rate: float = bounded(0.01, 1e-12)
     weight_decay: float = bounded(0.0)
     averaging: float = bounded(0.99, 0, 1)

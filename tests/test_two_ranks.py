@@ -13,7 +13,7 @@ from bipcl import Recommender, distributed
 from bipcl.cli import main
 from bipcl.data.sources import load_split
 from bipcl.models import MODELS
-from bipcl.models.base import Batch, Histories
+from bipcl.models.base import Batch, Histories, Windows
 from bipcl.training.step import Step
 from tests.support.logs import TINY, as_events, ring_walks, write_split_folder
 
@@ -98,12 +98,16 @@ def check_model(name, settings):
     with pytest.MonkeyPatch.context() as alone:
         alone.setattr(distributed, "world_size", 1)
         batch = (step := new_step()).sampler()
-        present = batch.histories.present
-        draw = torch.randn(2, 30, 16).double() if name == "bipcl" else (torch.rand(present.shape) + ~present).argsort(1)
+        draw = torch.randn(2, 30, 16).double()
+        if name == "dsie":
+            draw = (torch.rand(batch.histories.present.shape) + ~batch.histories.present).argsort(1)
         expected = gradients(step, batch, draw)
-    shard = Batch(
-        Histories(*map(distributed.own_rows, batch.histories)), distributed.own_rows(batch.targets), batch.negatives
-    )
+    own = distributed.own_rows
+    if isinstance(batch, Windows):  # A process's half is two whole rows.
+        offsets = (batch.offsets - 16 * distributed.rank).clamp(0, 16).unique()
+        shard = Windows(own(batch.items), offsets, own(batch.targets), batch.negatives)
+    else:
+        shard = Batch(Histories(*map(own, batch.histories)), own(batch.targets), batch.negatives)
     step = new_step()
     torch.manual_seed(distributed.rank)
     first, second = distributed.all_gather(step.sampler())
@@ -117,7 +121,12 @@ def check_model(name, settings):
 if __name__ == "__main__" and sys.argv[1] == "gradients":
     with distributed.process_group("cpu"):
         check_info_nce()
-        for name, settings in (("bipcl", {}), ("bipcl", {"fusion": "none"}), ("dsie", {})):
+        for name, settings in (
+            ("bipcl", {}),
+            ("bipcl", {"fusion": "none"}),
+            ("bipcl", {"causal": True, "max_history": 8}),
+            ("dsie", {}),
+        ):
             check_model(name, settings)
     print("checked")
 elif __name__ == "__main__":

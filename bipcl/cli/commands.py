@@ -102,6 +102,8 @@ def explain(arguments: Namespace) -> None:
     explanation = recommender.explain(arguments.item, user=arguments.user, history=arguments.history)
     name = recommender.events.item_names.get(explanation.item_id)
     print(printable(f"Item {explanation.item_id}{f' ({name})' if name else ''} scores {explanation.score:.4f}."))
+    if explanation.popularity:
+        print(f"Its popularity gives {explanation.popularity:+.4f} of that.")
     print("\nWithout each event it would be lower by:")
     _show(explanation.history)
     if len(explanation.intents):

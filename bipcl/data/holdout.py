@@ -49,6 +49,6 @@ class Holdout:
         """Which places of the lists [users, k] hold a target. A list that has run out holds -1."""
         return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.targets.pair_keys()) & (lists >= 0)
 
-    def repeats_history(self) -> bool:
-        """Whether any target is an item that its user had already seen."""
-        return bool(np.isin(self.targets.pair_keys(), self.histories.pair_keys()).any())
+    def repeat_share(self) -> float:
+        """Of the targets: those that their user had already seen."""
+        return np.isin(self.targets.pair_keys(), self.histories.pair_keys()).sum() / max(len(self.targets.items), 1)

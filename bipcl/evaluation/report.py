@@ -22,7 +22,9 @@ def render_report(fitted: Fitted) -> str:
         tables=metric_tables(metrics),
         footnotes=footnotes(metrics),
         charts=[
-            _chart(curve, *named) for named in (("loss", "Training loss"), ("recall", "Validation recall@20")) if curve
+            _chart(curve, *named)
+            for named in (("loss", "Training loss"), ("recall", "Validation recall@20 of the network alone"))
+            if curve
         ],
         examples=_examples(fitted),
         settings={"preset": fitted.preset, "seed": fitted.seed, **vars(fitted.settings)},

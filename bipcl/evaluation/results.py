@@ -13,7 +13,7 @@ from ..scoring.scorer import Scorer
 from .metrics import Metrics, evaluate, paired_half_width
 
 WALK_USERS = 5000
-"""The walk costs two passes over the graph for every 64 users, so it ranks for a sample of no more than this."""
+"""The walk ranks for a sample of no more than this."""
 
 
 class Verdict(TypedDict):
@@ -35,6 +35,8 @@ class Results(TypedDict):
     cutoffs: list[int]
     baselines: dict[str, dict[str, Metrics]]
     """By name, and then by part."""
+    alone: NotRequired[dict[str, dict[str, Metrics]]]
+    """The model's "network" and its "counts", each without the other, on the test."""
     valid: NotRequired[Metrics]
     test: NotRequired[Metrics]
     verdict: NotRequired[Verdict]
@@ -73,6 +75,12 @@ def compare(scorer: Scorer, train: Interactions, valid: Holdout | None, test: Ho
             results["baselines"][name][part] = metrics
             verdicts.append(_verdict(metric, name, values[metric][rows], others[metric]))
         results["verdict"] = min(verdicts, key=lambda verdict: verdict["gain"])  # The test's replaces validation's.
+    if scorer.bonus and test:
+        halves = {"network": scorer.network_alone(), "counts": scorer.counts_alone()}
+        results["alone"] = {
+            name: {"test": evaluate(half, test, n_items, protocol.filter_seen, cutoffs)[0]}
+            for name, half in halves.items()
+        }
     return results
 
 

@@ -32,7 +32,7 @@ def describe_changes(changes: Changes) -> str:
 def metric_tables(run: dict[str, Any]) -> list[pd.DataFrame]:
     """One for each cutoff; none if nothing was held out."""
     parts = [part for part in ("test", "valid") if part in run]
-    rows = {f"{part}  {name}": of[part] for part in parts for name, of in _by_ranker(run).items()}
+    rows = {f"{part}  {name}": of[part] for part in parts for name, of in _by_ranker(run).items() if part in of}
     return [_table(rows, k) for k in run["cutoffs"] if rows]
 
 
@@ -69,7 +69,11 @@ def _describe_verdict(verdict: Verdict) -> str:
 
 
 def _by_ranker(run: dict[str, Any]) -> dict[str, Any]:
-    return {run["model"]: run, **run["baselines"]}
+    return {
+        run["model"]: run,
+        **{f"its {name} alone": of for name, of in run.get("alone", {}).items()},
+        **run["baselines"],
+    }
 
 
 def _table(rows: dict[str, Metrics], k: int) -> pd.DataFrame:

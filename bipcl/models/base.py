@@ -1,8 +1,10 @@
 """What training, evaluation and serving need from a model."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,6 +39,37 @@ class Batch(NamedTuple):
     """[M], shared by the batch."""
 
 
+class Windows(NamedTuple):
+    """Runs of users' events, end to end, with a target for every event."""
+
+    items: Tensor
+    """[N], oldest first within a window."""
+    offsets: Tensor
+    """[W + 1]: window w is `items[offsets[w]:offsets[w + 1]]`, and at most `max_history` long. It may be empty."""
+    targets: Tensor
+    """[N]."""
+    negatives: Tensor
+    """[M], shared by the batch."""
+
+
+class LogShape(NamedTuple):
+    """What a preset may know of the training events."""
+
+    items: int
+    events: int
+    history: float
+    """The median, over events, of the number of their user's events."""
+    targets: float
+    """How many items validation asks for from one history, on average."""
+
+    @classmethod
+    def of(cls, train: Sequences, n_items: int, targets: float = 1.0) -> "LogShape":
+        lengths = np.sort(train.lengths)
+        return cls(
+            n_items, len(train.items), float(lengths[np.searchsorted(lengths.cumsum(), len(train.items) / 2)]), targets
+        )
+
+
 class Model(nn.Module, ABC):
     """An item's score is `user_vectors(histories) · item_vectors[item]`."""
 
@@ -59,16 +92,30 @@ class Model(nn.Module, ABC):
         # A larger catalogue learns more slowly and costs more to rank.
         return {"validate_every": 200 * min(max(n_items // 20_000, 1), 5)}
 
+    @classmethod
+    def preset_for(cls, name: str, shape: LogShape) -> dict[str, Any]:
+        """Override this where a preset depends on more than the number of items."""
+        return cls.preset(name, shape.items)
+
+    @property
+    def learns_every_position(self) -> bool:
+        """Whether `loss` takes `Windows` in place of a `Batch`."""
+        return False
+
     def batch_bytes(self, length: int) -> int:
         """About how much memory a step's activations take, if no history is longer than this."""
-        return 40 * self.settings.batch_size * (self.settings.negatives + length) * self.item_vectors.shape[1]
+        return (
+            40 * self.settings.batch_size * (math.ceil(self.settings.negatives) + length) * self.item_vectors.shape[1]
+        )
 
     def prepare(self, train: Sequences) -> None:
         """Builds, on the model's device, what `loss` and `refresh` need besides the weights. It is not saved."""
 
     @abstractmethod
-    def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
-        """The training loss, with activations in `dtype`. On a GPU: static shapes, and no waiting for the device.
+    def loss(self, batch: Any, dtype: torch.dtype) -> Tensor:
+        """The training loss of a `Batch`, with activations in `dtype`.
+
+        On a GPU: static shapes, and no waiting for the device.
 
         With several processes, the batch is this process's share, and the processes' losses are averaged.
         """

@@ -75,8 +75,8 @@ class Layout(ABC):
         """[B, T, c], from values [n, c]. Padding holds anything finite."""
 
     @abstractmethod
-    def attend(self, qkv: Tensor) -> Tensor:
-        """Self-attention within each history: [n, 3, heads, e] to [n, heads · e]."""
+    def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
+        """Self-attention within each history: [n, 3, heads, e] to [n, heads · e]. Causal: to earlier places only."""
 
     @abstractmethod
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
@@ -95,9 +95,10 @@ class Padded(Layout):
     def grid(self, values: Tensor) -> Tensor:
         return values.unflatten(0, self.present.shape)
 
-    def attend(self, qkv: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
         queries, keys, values = (x.transpose(1, 2) for x in qkv.unflatten(0, self.present.shape).unbind(2))
-        mixed = F.scaled_dot_product_attention(queries, keys, values, self.present[:, None, None, :])
+        mask = None if causal else self.present[:, None, None, :]  # Padding comes last, so no causal query sees it.
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
         return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
@@ -133,13 +134,35 @@ class Packed(Layout):
         )
         return grid[:spare].unflatten(0, self.present.shape)
 
-    def attend(self, qkv: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
         q, k, v = qkv.unbind(1)
-        return bk.ragged_attention(q, k, v, self.offsets, self.present.shape[1]).flatten(1)
+        return bk.ragged_attention(q, k, v, self.offsets, self.present.shape[1], causal=causal).flatten(1)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
         weighted = states * (self.tokens(weights) * self.is_real)[:, None]
         return weighted.new_zeros(len(weights), states.shape[1]).index_add_(0, self.owners, weighted).to(states.dtype)
+
+
+class WindowLayout:
+    """Windows that fill their tokens, oldest first."""
+
+    def __init__(self, offsets: Tensor, n_tokens: int, max_length: int) -> None:
+        self.offsets, self.max_length = offsets, max_length
+        tokens = torch.arange(n_tokens, device=offsets.device)
+        self.owners = torch.searchsorted(offsets[1:].contiguous(), tokens, right=True)
+        self.firsts = offsets.index_select(0, self.owners)
+        self.ages = tokens - self.firsts
+        """As in `Layout`, each token's place in its history."""
+
+    def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
+        q, k, v = qkv.unbind(1)
+        return bk.ragged_attention(q, k, v, self.offsets, self.max_length, causal=causal).flatten(1)
+
+    def running_mean(self, states: Tensor) -> Tensor:
+        """[n, d]: the mean of each token's state and the earlier ones of its window."""
+        # The differences of long sums cancel, so the sums are taken in fp32 at least.
+        sums = F.pad(states.T.to(torch.promote_types(states.dtype, torch.float32)).cumsum(1).T, (0, 0, 1, 0))
+        return ((sums[1:] - sums.index_select(0, self.firsts)) / (self.ages + 1)[:, None]).to(states.dtype)
 
 
 def distinct_items(items: Tensor, n_items: int) -> tuple[Tensor, Tensor]:

@@ -3,22 +3,20 @@
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
-import bipcl_kernels as bk
-
-from ..data.graph import cooccurrence_graph
+from ..data.graph import pruned_graph
 from ..data.interactions import Interactions
 from ..data.sequences import Integers, Sequences
-from ..models.base import Histories
-from .ranker import Ranker, Ranking, places_in
+from ..data.sparse import by_chunks, largest
+from .ranker import Ranker, Ranking, concatenated, places_in
 
 RECENT_SHARE = 0.1
 """Of the training events: the newest so many are recent."""
 
-WINDOW, STARTS, DECAY, WALKERS = 5, 20, 0.8, 64
-"""The walk's graph, how many events it starts on and how their weight falls, and the histories that walk at a time."""
+WINDOW, STARTS, DECAY, BRANCHES = 5, 20, 0.8, 64
+"""The walk's graph, how many events it starts on and how their weight falls, and the edges that an item keeps."""
 
 
 class PopularRanker(Ranker):
@@ -84,23 +82,29 @@ class OwnItemsRanker(Ranker):
 
 
 class WalkRanker(Ranker):
-    """Starts on the last items of a history, recent ones more often. A score is the chance of being two steps away."""
+    """Starts on the last items of a history, recent ones more often. A score is the chance of being two steps away.
+
+    Each step goes on from only the likeliest places, and along only the strongest edges.
+    """
 
     def __init__(self, train: Sequences, n_items: int) -> None:
-        self.arrivals = cooccurrence_graph(train, n_items, WINDOW).transposed
+        self.graph = pruned_graph(train, n_items, WINDOW, BRANCHES)
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        lists = [self._rank_some(histories.take(chunk), k, filter_seen) for chunk in histories.chunks(WALKERS)]
-        scores, items = (torch.cat(parts).numpy() for parts in zip(*lists, strict=True))
-        return scores, items
+        k = min(k, self.graph.shape[0])
+        return concatenated(by_chunks(len(histories), lambda rows: self._rank_some(histories, rows, k, filter_seen)))
 
-    def _rank_some(self, histories: Sequences, k: int, filter_seen: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        items, offsets = torch.as_tensor(np.append(histories.items, 0)), torch.as_tensor(histories.offsets)
-        recent, present = Histories.ending_at(items, offsets[:-1], offsets[1:], STARTS)
-        starts = torch.zeros(self.arrivals.shape[0], len(histories))
-        starts.scatter_add_(0, recent.T, (present * DECAY ** torch.arange(STARTS)).T)
-        chances = bk.propagate(self.arrivals, starts, hops=2).T.contiguous()
+    def _rank_some(self, histories: Sequences, rows: slice, k: int, filter_seen: bool) -> Ranking:
+        some = histories.take(np.arange(rows.start, rows.stop))
+        ages = np.repeat(some.offsets[1:], some.lengths) - 1 - np.arange(len(some.items))
+        pairs, shape = (some.owners(), some.items), (len(some), self.graph.shape[0])
+        starts = csr_array((np.where(ages < STARTS, DECAY ** ages.clip(max=STARTS), 0), pairs), shape, np.float32)
+        starts.eliminate_zeros()
+        chances = largest(starts @ self.graph, 2 * BRANCHES) @ self.graph
         if filter_seen:
-            chances[torch.as_tensor(histories.owners()), items[:-1]] = 0
-        scores, best = chances.topk(min(k, chances.shape[1]))
-        return scores, best.masked_fill_(scores == 0, -1)
+            chances = chances - chances.multiply(csr_array((np.ones(len(ages), bool), pairs), shape))
+        best = largest(chances, k)
+        scores, items = np.full((len(some), k), -np.inf), np.full((len(some), k), -1)
+        is_listed = np.arange(k) < np.diff(best.indptr)[:, None]
+        scores[is_listed], items[is_listed] = best.data, best.indices
+        return scores, items

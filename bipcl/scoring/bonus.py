@@ -1,63 +1,123 @@
-"""What a history's events add to some items' scores directly, beside the model's dot product.
+"""What is added to the network's dot product: a weighted sum of counts.
 
-A vector of a few dozen numbers cannot remember which items followed which, nor which a user has had. So each event
-adds `link · share · strength` to the items that it links to, and `repeat + recent · share` to its own item, where
-`share` falls with the event's age and `repeat` counts once for an item. The three weights are fitted on validation.
+A vector of a few dozen numbers cannot remember which items followed which, nor which a user has had, nor what sells
+this week. So the score has three kinds of term, whose weights are fitted on validation.
+
+- Links: each of the last `lags` events adds to the items that its item links to, by the link's kind and the event's age.
+- Repeats: the history's own items gain or lose, by how often and how lately they occur in it.
+- Popularity: each item gains or loses the same for all users.
 """
 
+import os
+from typing import NamedTuple
+
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.sequences import Sequences
-from ..models.base import Histories
-from .links import strongest_links
+from ..settings import Settings
+from .counts import LINKS, POPULARITIES, Counts
 
-DECAY = 0.85
-TERMS = ("link", "repeat", "recent")
+REPEATS = ("seen", "count", "length", "lately", "popular")
+HALF_LIFE = float(os.environ.get("HL", 64))
+"""In events, for how lately an item has occurred."""
 
 
-class Bonus(nn.Module):
-    targets: Tensor
-    strengths: Tensor
-    weights: Tensor
+class Events(NamedTuple):
+    """Some histories' events, in any order. Each field is [events]."""
 
-    def __init__(self, targets: Tensor, strengths: Tensor, weights: Tensor) -> None:
-        super().__init__()
-        for name, tensor in {"targets": targets, "strengths": strengths, "weights": weights}.items():
-            self.register_buffer(name, tensor)
+    owners: Tensor
+    items: Tensor
+    ages: Tensor
+    """0 for a history's newest."""
+    lengths: Tensor
+    """Of the event's history. An event whose age is not below that is padding."""
 
     @classmethod
-    def of(cls, train: Sequences, n_items: int, links: int) -> "Bonus":
-        """With weights of 0."""
-        targets, strengths = map(torch.from_numpy, strongest_links(train, n_items, min(links, n_items)))
-        return cls(targets, strengths, torch.zeros(len(TERMS)))
-
-    def forward(self, histories: Histories, places: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Items and what they gain, both [events, 1 + links], for all of the B · T places or for the given ones."""
-        events = [x.flatten() for x in (histories.items, *describe_events(histories))]
-        items, is_newest, shares = events if places is None else (x.index_select(0, places) for x in events)
-        link, repeat, recent = self.weights.unbind()
-        own, linked = (
-            repeat * is_newest + recent * shares,
-            self.strengths.index_select(0, items) * (link * shares)[:, None],
+    def of(cls, histories: Sequences, most: int, device: torch.device) -> "Events":
+        """The newest `most` of each history."""
+        lengths = histories.lengths.clip(max=most)
+        kept = (
+            histories.take(np.arange(len(histories)), histories.lengths - lengths)
+            if (lengths < histories.lengths).any()
+            else histories
         )
-        targets = torch.cat([items[:, None].int(), self.targets.index_select(0, items)], dim=1)
-        return targets, torch.cat([own[:, None], linked], dim=1)
+        owners = kept.owners()
+        ages = kept.offsets[1:][owners] - 1 - np.arange(len(owners))
+        return cls(*torch.as_tensor(np.stack([owners, kept.items, ages, lengths[owners]]), device=device))
 
-    def terms(self, histories: Histories, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """As `topk_scores` adds them. If only some items are ranked, `rows` gives each item's row, or -1."""
-        places = histories.present.flatten().nonzero()[:, 0]
-        items, gains = self(histories, places)
-        if rows is not None:
-            items = rows[items]
-            items, gains = items.clamp(min=0), gains * (items >= 0)
-        return places // histories.present.shape[1], items, gains
+    @classmethod
+    def of_grid(cls, items: Tensor, most: int) -> "Events":
+        """From [histories, width], newest first and filled up with -1."""
+        owners, ages = torch.arange(items.shape[0])[:, None], torch.arange(items.shape[1])
+        lengths = (items >= 0).sum(1, keepdim=True).clamp(max=most)
+        return cls(*(x.expand_as(items).flatten() for x in (owners, items.clamp(min=0), ages, lengths)))
 
 
-def describe_events(histories: Histories) -> tuple[Tensor, Tensor]:
-    """For each place: whether it is its item's newest event, and its share of the history. Both are 0 in padding."""
-    items, present = histories
-    ages = torch.arange(items.shape[1], device=items.device)
-    has_newer = ((items[:, :, None] == items[:, None, :]) & (ages[:, None] > ages)).any(2)
-    shares = present * DECAY**ages
-    return (present & ~has_newer).float(), shares / shares.sum(1, keepdim=True)
+class Weights(NamedTuple):
+    links: Tensor
+    """[lags, LINKS], by the event's age."""
+    scales: Tensor
+    """[lags]: a factor for all links of a history of 1, 2, … events."""
+    repeats: Tensor
+    popularities: Tensor
+
+    def describe(self) -> dict[str, dict[str, float]]:
+        """The links' weights are those of the newest event."""
+        groups = {
+            "links": (LINKS, self.links[0]),
+            "repeats": (REPEATS, self.repeats),
+            "popularity": (POPULARITIES, self.popularities),
+        }
+        return {group: dict(zip(names, weights.tolist(), strict=True)) for group, (names, weights) in groups.items()}
+
+
+class Bonus:
+    def __init__(self, counts: Counts, weights: Weights, settings: Settings) -> None:
+        self.counts, self.weights, self.settings = counts, weights, settings
+
+    def weighted(self, weights: Weights) -> "Bonus":
+        return Bonus(self.counts, weights, self.settings)
+
+    def item_gains(self) -> Tensor:
+        """[items]."""
+        return self.counts.popularities @ self.weights.popularities
+
+    def link_gains(self, events: Events) -> tuple[Tensor, Tensor]:
+        """Items and what they gain, both [events, 1 + links]. No event is older than `lags`."""
+        strengths = self.counts.strengths.index_select(0, events.items).float()
+        weights = self.weights.links.index_select(0, events.ages) * self.link_scales(events)[:, None]
+        return self.counts.targets.index_select(0, events.items), (strengths @ weights[:, :, None])[:, :, 0]
+
+    def link_scales(self, events: Events) -> Tensor:
+        return self.weights.scales.index_select(0, (events.lengths - 1).clamp(min=0)) * (events.ages < events.lengths)
+
+    def repeat_gains(self, events: Events) -> Tensor:
+        """[events]: what each adds to its own item."""
+        return self.repeat_features(events) @ self.weights.repeats
+
+    def repeat_features(self, events: Events) -> Tensor:
+        """[events, REPEATS]. An item's events in one history share its features equally."""
+        is_real = (events.ages < events.lengths).float()
+        keys, order = (events.owners * len(self.counts.targets) + events.items).sort()
+        pairs = torch.empty_like(order).scatter_(0, order, (keys != torch.cat([keys[:1], keys[:-1]])).long().cumsum(0))
+
+        def per_pair(values: Tensor) -> Tensor:
+            return torch.zeros_like(values).scatter_add_(0, pairs, values).index_select(0, pairs)
+
+        count, lately = per_pair(is_real).clamp(min=1), per_pair(is_real * 0.5 ** (events.ages / HALF_LIFE))
+        popular = self.counts.popularities[:, 0].index_select(0, events.items)
+        features = [torch.ones_like(count), count.log(), events.lengths.float().log1p(), lately.log1p(), popular]
+        return torch.stack(features, dim=1) * (is_real / count)[:, None]
+
+    def terms(self, histories: Sequences) -> tuple[Tensor, Tensor, Tensor]:
+        """The links and repeats, as `topk_scores` adds them."""
+        device = self.counts.targets.device
+        recent, record = (Events.of(histories, most, device) for most in (self.settings.lags, self.settings.repeats))
+        targets, gains = self.link_gains(recent)
+        return (
+            torch.cat([recent.owners[:, None].expand_as(targets).flatten(), record.owners]),
+            torch.cat([targets.flatten(), record.items.int()]),
+            torch.cat([gains.flatten(), self.repeat_gains(record)]),
+        )

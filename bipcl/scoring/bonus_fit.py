@@ -3,60 +3,190 @@
 Training events cannot teach them, since there every target is among its own history's links.
 """
 
+import os
+
 import numpy as np
+import scipy.linalg
 import scipy.optimize
 import torch
 from torch import Tensor
 
 from .. import distributed
 from ..data.holdout import Holdout
-from .bonus import describe_events
+from ..data.interactions import Interactions
+from ..data.sequences import Sequences
+from ..models.base import Model
+from .baselines import PopularRanker
+from .bonus import REPEATS, Bonus, Events, Weights
+from .counts import LINKS, POPULARITIES, Counts, count_events
 from .scorer import Scorer
 
-USERS, CANDIDATES = 2500, 200
-SCOUTING = (1.0, 1.0, 4.0)
-"""The weights that pick the candidates, in standard deviations of the dot product. They let in seen items too."""
-PRIOR = (1.0, 1.0, 0.0, 0.0)
-"""For the dot product and each term. It counts as much as one user."""
-BOUNDS = [(0.05, None), (0, None), (None, None), (None, None)]
+USERS = int(os.environ.get("USERS", 12_000))
+EVENTS = 150_000
+"""The most users, and the most of their recent events, that a fit looks at."""
+CANDIDATES = int(os.environ.get("CAND", 100))
+AGE_GROUPS = (0, 1, 2, 3, 5, 8, 16, 32, 64)
+"""Where each group of ages begins. The events of one group share their links' weights."""
+DOUBT = float(os.environ.get("DOUBT", 30))
+"""How strongly a weight is held to the first guess, in users, for a feature with a spread of 1."""
+LEAST_NETWORK = 0.02
+"""The dot product keeps at least this weight, per standard deviation, since the others are given relative to it."""
+RARE_REPEATS, NEVER_AGAIN = 0.005, -30.0
+"""If a smaller share of the targets are seen items, their weight is set and not fitted."""
+NEWTON_STEPS = 12
+SLOTS = 1 << 23
+"""The size of the table that finds an item among a user's candidates."""
+
+
+def counted_scorer(model: Model, train: Interactions) -> Scorer:
+    """Counts all that the score takes from events directly. The bonus's weights are a first guess."""
+    settings, device = model.settings, model.item_vectors.device
+    popular = PopularRanker.of(train.sequences, model.n_items)
+    if not settings.links:
+        return Scorer(model, popular)
+    counts = Counts(*(table.to(device) for table in count_events(train, settings.links)))
+    return Scorer(
+        model, popular, Bonus(counts, Weights(*(x.to(device) for x in _first_guess(settings.lags))), settings)
+    )
+
+
+def _first_guess(lags: int) -> Weights:
+    """It needs only to bring likely items among the candidates."""
+    shares, links, repeats = 0.85 ** torch.arange(lags), torch.zeros(lags, len(LINKS)), torch.zeros(len(REPEATS))
+    links[:, LINKS.index("walk")] = shares
+    repeats[[REPEATS.index("seen"), REPEATS.index("count")]] = 2.0
+    return Weights(
+        links, shares.cumsum(0) ** -float(os.environ.get("GAMMA", 0.5)), repeats, torch.zeros(len(POPULARITIES))
+    )
 
 
 @torch.no_grad()
-def fit_bonus(scorer: Scorer, valid: Holdout) -> None:
+def fit_bonus(scorer: Scorer, valid: Holdout) -> Scorer:
+    """Fits the counts alone, and then with the network. Each fit's ranking gives the candidates of the next."""
     if scorer.bonus is None:
-        return
-    weights, valid = scorer.bonus.weights, valid.take(np.flatnonzero(valid.histories.lengths)).sample(USERS)
-    if not len(valid):
-        weights.zero_()
-        return
-    users, vectors = scorer.user_vectors(scorer.recent(valid.histories)), scorer.model.item_vectors
-    spread = (users[:256, 0] @ vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
-    weights.copy_(spread * torch.tensor(SCOUTING))
-    scores, candidates = scorer.rank_distributed(valid.histories, CANDIDATES, filter_seen=False)
+        return scorer
+    settings, guess = scorer.bonus.settings, scorer.bonus.weights
+    valid = valid.take(np.flatnonzero(valid.histories.lengths))
+    mean_events = valid.histories.lengths.clip(max=settings.lags).mean() if len(valid) else 1
+    valid = valid.sample(min(USERS, int(EVENTS / mean_events)))
+    # Seen items that are no targets would only crowd out the candidates that teach something.
+    nobody_returns = valid.repeat_share() < RARE_REPEATS
+    filter_seen = nobody_returns or settings.seen == "remove"
+    if filter_seen:
+        repeats = torch.zeros_like(guess.repeats)
+        repeats[REPEATS.index("seen")] = NEVER_AGAIN * nobody_returns
+        guess = guess._replace(repeats=repeats)
+
+    alone = guess
+    for users in (valid.sample(len(valid) // 4 + 500), valid):
+        alone = _fit(
+            scorer.with_weights(alone, alone).counts_alone(), users, filter_seen, guess._replace(repeats=alone.repeats)
+        )
+    spread = _spread(scorer, valid)
+    start = scorer.with_weights(_times(alone, spread), alone)
+    return scorer.with_weights(_fit(start, valid, filter_seen, guess._replace(repeats=alone.repeats), spread), alone)
+
+
+def _fit(scorer: Scorer, valid: Holdout, filter_seen: bool, guess: Weights, spread: float | None = None) -> Weights:
+    """`spread` is the dot product's standard deviation, if the scorer has a network."""
+    bonus = scorer.bonus
+    assert bonus is not None
+    _, candidates = scorer.rank_distributed(valid.histories, CANDIDATES, filter_seen)
     credit = valid.hits(candidates) / valid.target_counts[:, None]
+    if not len(rows := np.flatnonzero(credit.any(1))):
+        return bonus.weights
+    histories, device = valid.histories.take(rows), bonus.counts.targets.device
+    items = torch.as_tensor(candidates[rows], device=device)
+    groups = torch.bucketize(torch.arange(len(guess.links)), torch.tensor(AGE_GROUPS), right=True).to(device) - 1
+    features = _count_features(bonus, histories, items.clamp(min=0), groups)
+    group_means = torch.stack([guess.links[groups == group].mean(0) for group in groups.unique()])
+    prior = torch.cat([group_means.flatten(), guess.repeats, guess.popularities]).cpu()
+    # Links between items never count against one, so that an index's nearest items and the bonus's hold the best.
+    least = torch.full_like(prior, -torch.inf)
+    least[: group_means.numel()].view_as(group_means)[:, : LINKS.index("same")] = float(os.environ.get("LEAST", 0))
+    if spread:
+        users = scorer.user_vectors(histories)
+        dots = (scorer.model.item_vectors[items] @ users.mT).amax(2, keepdim=True) / spread
+        features = torch.cat([features, dots], dim=2)
+        prior, least = torch.cat([prior, torch.ones(1)]), torch.cat([least, torch.full((1,), LEAST_NETWORK)])
 
-    hit = np.flatnonzero(credit.any(1))
-    fitted = np.array(PRIOR)
-    if len(hit):
-        scores_hit, items = (torch.as_tensor(x[hit], device=vectors.device) for x in (scores, candidates))
-        histories = scorer.recent(valid.histories.take(hit))
-        dots = (vectors[items] @ users[hit].mT).amax(2) / spread
-        is_own = (items[:, :, None] == histories.items[:, None, :]).float()
-        repeat, recent = (is_own @ torch.stack(describe_events(histories), dim=2)).unbind(2)
-        link = (scores_hit / spread - dots - SCOUTING[1] * repeat - SCOUTING[2] * recent) / SCOUTING[0]
-        fitted = _regress(torch.stack([dots, link, repeat, recent]).cpu(), torch.from_numpy(credit[hit]))
-    distributed.broadcast(weights.copy_(torch.from_numpy(spread * fitted[1:] / fitted[0])))
+    fitted = _regress(features.cpu(), items.cpu() >= 0, torch.from_numpy(credit[rows]).float(), prior, least)
+    fitted = distributed.broadcast((fitted[:-1] * spread / fitted[-1] if spread else fitted).to(device))
+    links, repeats, popularities = fitted.split([group_means.numel(), len(REPEATS), len(POPULARITIES)])
+    return Weights(links.view_as(group_means)[groups], guess.scales, repeats.clone(), popularities.clone())
 
 
-def _regress(features: Tensor, credit: Tensor) -> np.ndarray:
-    """The weights under which softmax over [terms, users, candidates] best predicts `credit`."""
-    features, prior = features.double().flatten(1), torch.tensor(PRIOR).double()
+def _count_features(bonus: Bonus, histories: Sequences, items: Tensor, groups: Tensor) -> Tensor:
+    """[users, candidates, features]: the links by group of ages, the repeats and the popularities."""
+    n_items, n_groups, device = len(bonus.counts.targets), int(groups.max()) + 1, items.device
+    size = max(1, min(SLOTS // n_items, 1024))
+    slots = torch.full((size * n_items,), -1, dtype=torch.int32, device=device)
+    chunks = []
+    for rows in histories.chunks(size):
+        own = items[rows[0] : rows[-1] + 1]
+        keys = (own + n_items * torch.arange(len(own), device=device)[:, None]).flatten()
+        slots[keys] = torch.arange(len(keys), dtype=torch.int32, device=device)
 
-    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = torch.from_numpy(point)
-        log_chances = (weights @ features).view_as(credit).log_softmax(1)
-        surplus = log_chances.exp() * credit.sum(1, keepdim=True) - credit
-        loss = (weights - prior).square().sum() / 2 - (log_chances * credit).sum()
-        return loss.item(), (features @ surplus.flatten() + weights - prior).numpy()
+        recent = Events.of(histories.take(rows), bonus.settings.lags, device)
+        found = slots[recent.owners[:, None] * n_items + bonus.counts.targets.index_select(0, recent.items)]
+        events, places = (found >= 0).nonzero(as_tuple=True)
+        strengths = bonus.counts.strengths[recent.items[events], places] * bonus.link_scales(recent)[events, None]
+        links = strengths.new_zeros(len(keys) * n_groups, len(LINKS))
+        links.index_add_(0, found[events, places] * n_groups + groups[recent.ages[events]], strengths)
 
-    return scipy.optimize.minimize(loss_and_gradient, PRIOR, jac=True, bounds=BOUNDS, tol=1e-6).x
+        record = Events.of(histories.take(rows), bonus.settings.repeats, device)
+        found = slots[record.owners * n_items + record.items]
+        repeats = links.new_zeros(len(keys), len(REPEATS))
+        repeats.index_add_(0, found[found >= 0], bonus.repeat_features(record)[found >= 0])
+        slots[keys] = -1
+        parts = [links.view(*own.shape, -1), repeats.view(*own.shape, -1), bonus.counts.popularities[own]]
+        chunks.append(torch.cat(parts, dim=2))
+    return torch.cat(chunks)
+
+
+def _regress(features: Tensor, is_candidate: Tensor, credit: Tensor, prior: Tensor, least: Tensor) -> Tensor:
+    """Newton's method for the weights, none below `least`, under which softmax over candidates predicts `credit`."""
+    credit = credit / credit.sum(1).mean()  # So that a user counts about once, however many targets each has.
+    totals, flat = credit.sum(1, keepdim=True), features.flatten(0, 1)
+    doubt = DOUBT * flat[:: max(1, len(flat) // 20_000)].var(0).nan_to_num().double() + 1e-3
+    masks = torch.zeros_like(credit).masked_fill_(~is_candidate, -1e4)
+
+    def loss_at(weights: Tensor) -> tuple[float, Tensor]:
+        log_chances = (features @ weights + masks).log_softmax(1)
+        loss = (doubt * (weights - prior).square()).sum() / 2 - (log_chances * credit).sum(dtype=torch.float64)
+        return loss.item(), log_chances.exp()
+
+    weights = (0 * prior).clamp(min=least)
+    loss, chances = loss_at(weights)
+    for _ in range(NEWTON_STEPS):
+        gradient = ((chances * totals - credit).flatten() @ flat).double() + doubt * (weights - prior)
+        centred = (features - chances[:, None] @ features).mul_((chances * totals).sqrt()[:, :, None]).flatten(0, 1)
+        # The quadratic model's minimum within the bounds, as a least-squares problem.
+        root = scipy.linalg.cholesky(((centred.T @ centred).double() + doubt.diag()).numpy())
+        wanted = -scipy.linalg.solve_triangular(root, gradient.numpy(), trans="T")
+        step = torch.from_numpy(
+            scipy.optimize.lsq_linear(root, wanted, ((least - weights).numpy(), np.inf), "bvls").x
+        ).float()
+        for _ in range(10):
+            new_loss, new_chances = loss_at(weights + step)
+            if new_loss <= loss:
+                break
+            step /= 2
+        else:
+            break
+        has_settled = loss - new_loss < 1e-4 * len(credit)
+        weights, loss, chances = (weights + step).clamp(min=least), new_loss, new_chances
+        if has_settled:
+            break
+    return weights
+
+
+def _spread(scorer: Scorer, valid: Holdout) -> float:
+    if not len(valid):
+        return 1.0
+    users = scorer.user_vectors(valid.sample(256).histories)
+    return (users[:, 0] @ scorer.model.item_vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
+
+
+def _times(weights: Weights, factor: float) -> Weights:
+    return Weights(weights.links * factor, weights.scales, weights.repeats * factor, weights.popularities * factor)

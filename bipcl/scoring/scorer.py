@@ -1,7 +1,12 @@
 """Ranks items by a network's dot products plus the terms that are counted from events."""
 
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import bipcl_kernels as bk
@@ -9,30 +14,55 @@ import bipcl_kernels as bk
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
 from .baselines import PopularRanker
-from .bonus import Bonus
+from .bonus import Bonus, Weights
 from .ranker import Ranker, Ranking, concatenated, places_in
 
 ENCODED_PLACES = 1 << 14
 """How many places of history are encoded at a time."""
-RANKED_PLACES = 1 << 16
+RANKED_PLACES = 1 << 14
 """How many are ranked at a time, which bounds the memory of their bonus."""
 
 
+@dataclass(frozen=True, eq=False)
 class Scorer(Ranker):
-    """Ranks by the model and any bonus. An empty history gets the popular items, whose candidates hold for both."""
+    """An empty history gets the items of `popular`, whose candidates hold for all histories."""
 
-    def __init__(self, model: Model, popular: PopularRanker, bonus: Bonus | None = None) -> None:
-        self.model, self.popular, self.bonus = model, popular, bonus
-
-    @classmethod
-    def of(cls, model: Model, train: Sequences) -> "Scorer":
-        """Counts all that the score takes from events directly. The bonus starts with weights of 0."""
-        links, device = model.settings.links, model.item_vectors.device
-        bonus = Bonus.of(train, model.n_items, links).to(device) if links else None
-        return cls(model, PopularRanker.of(train, model.n_items), bonus)
+    model: Model
+    popular: PopularRanker
+    bonus: Bonus | None = None
+    weights_alone: Weights | None = None
+    """The bonus's best weights without the network, for showing what each of the two does."""
+    has_network: bool = True
 
     def among(self, candidates: Integers) -> "Scorer":
-        return Scorer(self.model, PopularRanker(self.popular.counts, candidates), self.bonus)
+        return dataclasses.replace(self, popular=PopularRanker(self.popular.counts, candidates))
+
+    def with_weights(self, weights: Weights, alone: Weights) -> "Scorer":
+        return dataclasses.replace(self, bonus=self.bonus and self.bonus.weighted(weights), weights_alone=alone)
+
+    def network_alone(self) -> "Scorer":
+        return Scorer(self.model, self.popular)
+
+    def counts_alone(self) -> "Scorer":
+        bonus = self.bonus.weighted(self.weights_alone) if self.bonus and self.weights_alone else self.bonus
+        return Scorer(self.model, self.popular, bonus, has_network=False)
+
+    @property
+    def item_vectors(self) -> Tensor:
+        """The network's, and the bonus's term for popularity as one more coordinate if that has any weight."""
+        return self.model.item_vectors if self.bonus is None else self._extended_item_vectors
+
+    @cached_property
+    def _extended_item_vectors(self) -> Tensor:
+        assert self.bonus is not None
+        gains = self.bonus.item_gains()[:, None]
+        if not self.has_network:
+            return gains
+        return torch.cat([self.model.item_vectors, gains], dim=1) if gains.any() else self.model.item_vectors
+
+    def extended(self, user_vectors: Tensor) -> Tensor:
+        """The network's vectors, to go with `item_vectors`."""
+        return F.pad(user_vectors, (0, self.item_vectors.shape[1] - user_vectors.shape[-1]), value=1.0)
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():
@@ -43,42 +73,54 @@ class Scorer(Ranker):
         return scores, items
 
     def recent(self, histories: Sequences) -> Histories:
-        """The events that count, on the model's device. No history is empty."""
+        """The events that the network sees, on its device. No history is empty."""
         items, offsets = self._tensor(histories.items), self._tensor(histories.offsets)
         width = min(self.model.settings.max_history, int(histories.lengths.max()))
         return Histories.ending_at(items, offsets[:-1], offsets[1:], width)
 
     @torch.inference_mode()
-    def user_vectors(self, recent: Histories) -> Tensor:
-        """[histories, K, d]. Most models have one vector for a history."""
-        size = max(1, ENCODED_PLACES // recent.items.shape[1])
-        chunks = (recent.take(slice(first, first + size)) for first in range(0, len(recent.items), size))
-        vectors = torch.cat([self.model.user_vectors(chunk) for chunk in chunks])
+    def user_vectors(self, histories: Sequences) -> Tensor:
+        """The network's, [histories, K, d]. Most models have one vector for a history."""
+        parts = _in_chunks(histories, self.model.settings.max_history, ENCODED_PLACES)
+        vectors = torch.cat([self.model.user_vectors(self.recent(part)) for part in parts])
         return vectors.view(len(vectors), -1, vectors.shape[-1])
 
     def _rank_in_chunks(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        size = max(1, RANKED_PLACES // self.model.settings.max_history)
-        if len(histories) <= size:
-            return self._rank_known(histories, k, filter_seen)
-        return concatenated([self._rank_known(histories.take(rows), k, filter_seen) for rows in histories.chunks(size)])
+        settings = self.model.settings
+        parts = _in_chunks(histories, settings.lags if self.bonus else 1, RANKED_PLACES)
+        rankings = [self._rank_known(part, k, filter_seen) for part in parts]
+        return rankings[0] if len(rankings) == 1 else concatenated(rankings)
 
     @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        recent, vectors, candidates = self.recent(histories), self.model.item_vectors, self.popular.candidates
-        bonus, rows = self.bonus, None
+        vectors, candidates = self.item_vectors, self.popular.candidates
+        users = self.user_vectors(histories) if self.has_network else vectors.new_zeros(len(histories), 1, 0)
+        terms = self.bonus and self.bonus.terms(histories)
         if candidates is not None:
             places = places_in(candidates, len(vectors))
             vectors, histories = vectors[self._tensor(candidates)], histories.recoded(places)
-            rows = self._tensor(places)
+            terms = terms and _among(terms, self._tensor(places))
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        terms = bonus.terms(recent, rows) if bonus is not None and len(vectors) else None
-        interests = self.user_vectors(recent).unbind(1)
-        lists = [bk.topk_scores(users, vectors, k, exclude=seen, add=terms) for users in interests]
+        lists = [bk.topk_scores(one, vectors, k, exclude=seen, add=terms) for one in self.extended(users).unbind(1)]
         scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
         return scores, items if candidates is None else np.append(candidates, -1)[items]
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.as_tensor(array, device=self.model.item_vectors.device)
+
+
+def _in_chunks(histories: Sequences, most_events: int, places: int) -> list[Sequences]:
+    """Each has about so many places, counting at most `most_events` for a history."""
+    if len(histories) * most_events <= places:
+        return [histories]
+    chunks = histories.lengths.clip(max=most_events).cumsum() // places
+    return [histories.take(rows) for rows in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(chunks)) + 1)]
+
+
+def _among(terms: tuple[Tensor, Tensor, Tensor], places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    owners, items, gains = terms
+    items = places[items]
+    return owners[items >= 0], items[items >= 0], gains[items >= 0]
 
 
 def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ def write_archive(
     `before_commit` runs once every byte is on disk.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in archive.tensors.items()})
+    content = safetensors.torch.save(_for_saving(archive.tensors))
     checksum = hashlib.sha256(content).hexdigest()
     header = {"format_version": FORMAT_VERSION, "tensors_sha256": checksum}
     texts = {DESCRIPTION: json.dumps(header | archive.description)} | (companions or {})
@@ -111,6 +111,14 @@ def with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def without_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def _for_saving(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory. Only small ones do."""
+    return {
+        name: x.cpu().contiguous() if x.numel() > 1 << 16 else x.cpu().clone().contiguous()
+        for name, x in tensors.items()
+    }
 
 
 def _commit(description: Path, staged: dict[Path, Path], stack: contextlib.ExitStack) -> None:

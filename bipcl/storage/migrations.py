@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .archive import Archive
+from .archive import Archive, with_prefix, without_prefix
 
+# BIPCL's settings, with the values that give the behaviour from before they existed.
 ADDED_IN_2 = {
     "links": 0,
     "prototype_scale": 0.1,
@@ -16,8 +18,8 @@ ADDED_IN_2 = {
     "augmentation": "noise",
     "augmented_share": 0.2,
 }
-ADDED_IN_3 = {"baskets": False, "cutoffs": [20, 50]}
-"""Settings, with the values that give the behaviour from before they existed."""
+ADDED_IN_3 = {"causal": False, "edges": 0, "own_row": 0.0}
+CUTOFFS_IN_2 = [20, 50]
 
 HELD_OUT_IN_2 = {
     "last": "each user's last event",
@@ -50,15 +52,37 @@ def _model_2_to_3(archive: Archive) -> Archive:
     saved, metrics = archive.description, archive.description["metrics"]
     held_out = f"Held out for the test: {HELD_OUT_IN_2[metrics['split']]}."
     added = {
-        "settings": ADDED_IN_3 | saved["settings"],
-        "metrics": metrics | {"cutoffs": ADDED_IN_3["cutoffs"], "held_out": held_out},
+        "settings": _added_in_3(saved["model"], saved["settings"]) | {"cutoffs": CUTOFFS_IN_2} | saved["settings"],
+        "metrics": metrics | {"cutoffs": CUTOFFS_IN_2, "held_out": held_out},
         "reading": {},
         "times": None,
         "catalogue_size": len(saved["item_ids"]),
         "number_types": {"user_ids": None, "item_ids": None},
         "item_names": [],
     }
-    return Archive(saved | added, archive.tensors | {"events.removed_pairs": torch.zeros(0, dtype=torch.int64)})
+    tensors = archive.tensors | {"events.removed_pairs": torch.zeros(0, dtype=torch.int64)}
+    if saved["settings"]["links"]:
+        tensors |= _bonus_2_to_3(without_prefix("bonus", tensors), saved["settings"]["max_history"])
+    return Archive(saved | added, tensors)
+
+
+def _bonus_2_to_3(bonus: dict[str, Tensor], lags: int) -> dict[str, Tensor]:
+    """It had only the walk's links and three weights. An event's share fell by 0.85, and the shares summed to 1."""
+    (link, repeat, recent), (n_items, n_links) = bonus["weights"], bonus["targets"].shape
+    walk, same, n_kinds = 3, 5, 6
+    strengths = torch.zeros(n_items, 1 + n_links, n_kinds, dtype=torch.float16)
+    strengths[:, 1:, walk], strengths[:, 0, same] = bonus["strengths"], 1
+    targets = torch.cat([torch.arange(n_items, dtype=torch.int32)[:, None], bonus["targets"]], dim=1)
+    shares, links = 0.85 ** torch.arange(lags), torch.zeros(lags, n_kinds)
+    links[:, walk], links[:, same] = link * shares, recent * shares
+    weights = {
+        "links": links,
+        "scales": 1 / shares.cumsum(0),
+        "repeats": repeat * torch.eye(5)[0],
+        "popularities": torch.zeros(5),
+    }
+    counts = {"targets": targets, "strengths": strengths, "popularities": torch.zeros(n_items, 5)}
+    return with_prefix("counts", counts) | with_prefix("weights", weights) | with_prefix("weights_alone", weights)
 
 
 def _checkpoint_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
@@ -68,10 +92,18 @@ def _checkpoint_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _checkpoint_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
     """The identity used to hold the settings too, and did not tell the user's from the preset's."""
-    settings = {"baskets": ADDED_IN_3["baskets"]} | saved["identity"]
+    settings = _added_in_3(saved["identity"]["model"], saved["identity"]) | saved["identity"]
     names = ("model", "seed", "device", "processes", "data", "held_out")
     identity = {name: settings.pop(name) for name in names if name in settings}
-    return saved | {"identity": identity, "settings": settings, "given": []}
+    progress = saved["progress"]
+    if settings["links"]:  # Its recalls included the bonus, so the network's alone would never be a gain on them.
+        progress = progress | {"best_recall": -1.0, "gain_recall": -1.0}
+    return saved | {"identity": identity, "settings": settings, "given": [], "progress": progress}
+
+
+def _added_in_3(model: str, settings: dict[str, Any]) -> dict[str, Any]:
+    shared = {"baskets": False, "lags": settings["max_history"], "repeats": settings["max_history"]}
+    return shared | ADDED_IN_3 if model == "bipcl" else shared
 
 
 def _added_in_2(model: str) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from ..data.sequences import Sequences
 from ..data.times import Times
 from ..errors import unknown_name
 from ..models import MODELS
+from ..models.base import Model
 from ..scoring.baselines import PopularRanker
-from ..scoring.bonus import Bonus
+from ..scoring.bonus import Bonus, Weights
+from ..scoring.counts import Counts
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from .archive import Archive, damaged, delete_archive, read_archive, with_prefix, without_prefix, write_archive
@@ -40,13 +42,11 @@ def save_model(folder: Path, fitted: Fitted, report: str) -> None:
 def load_model(folder: Path, device: torch.device) -> Fitted:
     archive = read_archive(folder)
     try:
-        fitted = _from_archive(migrate_model(archive))
+        return _from_archive(migrate_model(archive), device)
+    except torch.OutOfMemoryError:
+        raise
     except (KeyError, TypeError, RuntimeError) as error:
         raise damaged(folder, error) from error
-    fitted.scorer.model.requires_grad_(False).eval().to(device)
-    if fitted.scorer.bonus is not None:
-        fitted.scorer.bonus.to(device)
-    return fitted
 
 
 def _to_archive(fitted: Fitted) -> Archive:
@@ -77,12 +77,14 @@ def _to_archive(fitted: Fitted) -> Archive:
         arrays["times"] = events.times.keys
     tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
     tensors |= with_prefix("model", scorer.model.state_dict())
-    if scorer.bonus is not None:
-        tensors |= with_prefix("bonus", scorer.bonus.state_dict())
+    if scorer.bonus and scorer.weights_alone:
+        parts = {"counts": scorer.bonus.counts, "weights": scorer.bonus.weights, "weights_alone": scorer.weights_alone}
+        for name, part in parts.items():
+            tensors |= with_prefix(name, part._asdict())
     return Archive(description, tensors)
 
 
-def _from_archive(archive: Archive) -> Fitted:
+def _from_archive(archive: Archive, device: torch.device) -> Fitted:
     saved, tensors = archive
     if saved["model"] not in MODELS:
         raise unknown_name("model", saved["model"], MODELS)
@@ -90,19 +92,30 @@ def _from_archive(archive: Archive) -> Fitted:
     with torch.random.fork_rng([]):
         model = model_type(saved["catalogue_size"], model_type.settings_type.of(saved["settings"]))
     model.load_state_dict(without_prefix("model", tensors))
-    bonus = Bonus(**without_prefix("bonus", tensors)) if model.settings.links else None
+    model.requires_grad_(False).eval().to(device)
     arrays = {name: tensor.numpy() for name, tensor in without_prefix("events", tensors).items()}
     return Fitted(
         model_name=saved["model"],
         preset=saved["preset"],
         seed=saved["seed"],
-        scorer=Scorer(model, PopularRanker(arrays["popularity"]), bonus),
+        scorer=_scorer(model, tensors),
         events=_events(saved, arrays),
         learnt_counts=arrays["learnt"],
         filter_seen=saved["filter_seen"],
         metrics=saved["metrics"],
         removed_pairs=arrays["removed_pairs"],
     )
+
+
+def _scorer(model: Model, tensors: dict[str, torch.Tensor]) -> Scorer:
+    def part(name: str) -> dict[str, torch.Tensor]:
+        return {key: tensor.to(model.item_vectors.device) for key, tensor in without_prefix(name, tensors).items()}
+
+    popular = PopularRanker(tensors["events.popularity"].numpy())
+    if not model.settings.links:
+        return Scorer(model, popular)
+    bonus = Bonus(Counts(**part("counts")), Weights(**part("weights")), model.settings)
+    return Scorer(model, popular, bonus, Weights(**part("weights_alone")))
 
 
 def _events(saved: dict[str, Any], arrays: dict[str, Any]) -> Interactions:

@@ -48,13 +48,13 @@ def sweep(
         raise InputError("A sweep needs at least one seed and one job.")
     for name in {"split", "baskets", "cutoffs"}.intersection(itertools.chain(*variants.values())):
         raise InputError(f"A sweep cannot vary `{name}`: its variants are compared in the same way.")
-    settings = recipe.settings(len(events_of(data).item_ids))
+    settings = recipe.settings_for(events_of(data))
     split = load_split(data, settings.split, settings.baskets)
-    n_items, identity = len(split.trained_items()), [events_of(data).fingerprint(), split.fingerprint()]
+    identity = [events_of(data).fingerprint(), split.fingerprint()]
     recipes, files = {}, {name: list[Path]() for name in variants}
     for seed, (name, changes) in itertools.product(range(recipe.seed, recipe.seed + seeds), variants.items()):
         run = dataclasses.replace(recipe, seed=seed, overrides=recipe.overrides | changes | {"refit": False})
-        key = json.dumps([identity, run.model_name, seed, vars(run.settings(n_items))])
+        key = json.dumps([identity, run.model_name, seed, vars(run.settings_for(split))])
         files[name].append(file := folder / f"run-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz")
         recipes[file] = run
 
@@ -104,6 +104,8 @@ def _train(recipe: Recipe, split: Split, file: Path) -> None:
         results |= {
             f"{part} {name}": values for name, values in per_user(lists, holdout, fitted.settings.cutoffs).items()
         }
+    for name, of_part in metrics.get("alone", {}).items():
+        results |= {f"test {metric}, {name} alone": x for metric, x in of_part["test"].items() if "@" in metric}
     with replacing(file) as target:
         np.savez_compressed(target, **results)
 
@@ -112,10 +114,12 @@ def _compare(runs: list[dict[str, Any]], first_runs: list[dict[str, Any]]) -> di
     own, first = ({name: np.mean([run[name] for run in of], axis=0) for name in of[0]} for of in (runs, first_runs))
     row: dict[str, float] = {"seeds": len(runs)} | {name: float(own[name]) for name in own if not own[name].ndim}
     for part in PARTS:
-        summary = summarize({name: values for name, values in own.items() if name.startswith(f"{part} ")})
+        summary = summarize(
+            {name: values for name, values in own.items() if name.startswith(f"{part} ") and values.ndim}
+        )
         for name, margin in summary["intervals"].items():
             row |= {name: summary[name], f"{name} ±": margin}
-        for name in (name for name in own if name.startswith(f"{part} recall@")):
+        for name in (name for name in own if name.startswith(f"{part} recall@") and own[name].ndim):
             gains, label = own[name] - first[name], name.replace("recall", "gain")
             row |= {label: gains.mean(), f"{label} ±": paired_half_width(gains) if gains.any() else 0.0}
     return row

@@ -1,5 +1,7 @@
 """Training batches, drawn on the model's device with static shapes."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,11 +21,8 @@ class BatchSampler:
     """
 
     def __init__(self, train: Sequences, n_items: int, settings: Settings, device: torch.device) -> None:
+        check_batches(train, settings)
         usable = train.lengths >= 2
-        if not usable.any():
-            raise InputError("No user has two training events, so there is no next item to learn from.")
-        if settings.batch_size % (processes := distributed.world_size):
-            raise InputError(f"batch_size ({settings.batch_size}) must be a multiple of the {processes} processes.")
         self.n_items, self.settings, self.device = n_items, settings, device
         self.items = torch.as_tensor(train.items, device=device)
         bounds = np.stack([train.offsets[:-1], train.offsets[1:]], axis=1)[usable]
@@ -32,15 +31,28 @@ class BatchSampler:
 
     def __call__(self) -> Batch:
         s = self.settings
-        user_draw, cut_draw, target_draw = self._below(2**62, 3, s.batch_size // distributed.world_size)
+        user_draw, cut_draw, target_draw = below(2**62, 3, s.batch_size // distributed.world_size, device=self.device)
         starts, stops = self.bounds[user_draw % len(self.bounds)].unbind(1)
         cuts = starts + 1 + cut_draw % (stops - starts - 1)
         targets = self.items[cuts + target_draw % (stops - cuts).clamp(max=s.horizon)].long()
-        negatives = distributed.broadcast(self._below(self.n_items, s.negatives * s.batch_size))
+        negatives = draw_negatives(self.n_items, s, self.device)
         return Batch(Histories.ending_at(self.items, starts, cuts, s.max_history), targets, negatives)
 
-    def _below(self, limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, device=self.device)
+
+def check_batches(train: Sequences, settings: Settings) -> None:
+    if not (train.lengths >= 2).any():
+        raise InputError("No user has two training events, so there is no next item to learn from.")
+    if settings.batch_size % (processes := distributed.world_size):
+        raise InputError(f"batch_size ({settings.batch_size}) must be a multiple of the {processes} processes.")
+
+
+def draw_negatives(n_items: int, settings: Settings, device: torch.device) -> Tensor:
+    """Uniformly, and the same in all processes."""
+    return distributed.broadcast(below(n_items, math.ceil(settings.negatives * settings.batch_size), device=device))
+
+
+def below(limit: int, *shape: int, device: torch.device) -> Tensor:
+    return torch.randint(limit, shape, device=device)
 
 
 def _history_lengths(sequence_lengths: Integers, max_history: int) -> LengthStatistics:

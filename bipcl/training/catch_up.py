@@ -10,7 +10,7 @@ from ..data.ids import positions_in
 from ..data.interactions import Interactions
 from ..data.split import catalogue_of
 from ..models.base import Model
-from ..scoring.bonus import TERMS
+from ..scoring.bonus_fit import counted_scorer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from .recipe import Recipe
@@ -27,9 +27,9 @@ def catch_up(
         _inherit_weights(model, events.item_ids, old)
         trainer = Trainer(model, events.sequences, show_progress)
         trainer.run_for(steps or _default_steps(old), title)
-    scorer = Scorer.of(trainer.average, events.sequences)
-    if scorer.bonus and old.scorer.bonus:
-        scorer.bonus.weights.copy_(old.scorer.bonus.weights)
+    scorer = counted_scorer(trainer.average, events)
+    if old.scorer.bonus and old.scorer.weights_alone:
+        scorer = scorer.with_weights(old.scorer.bonus.weights, old.scorer.weights_alone)
     fitted = dataclasses.replace(old, scorer=scorer, events=events, learnt_counts=events.sequences.lengths)
     return fitted, describe_run(recipe, trainer, scorer)
 
@@ -38,7 +38,7 @@ def describe_run(recipe: Recipe, trainer: Trainer, scorer: Scorer) -> dict[str, 
     precision = str(trainer.step.dtype).removeprefix("torch.")
     run = {"model": recipe.model_name, "device": str(recipe.device), "precision": precision} | vars(trainer.progress)
     if scorer.bonus:
-        run["bonus_weights"] = dict(zip(TERMS, scorer.bonus.weights.tolist(), strict=True))
+        run["bonus_weights"] = scorer.bonus.weights.describe()
     return run
 
 

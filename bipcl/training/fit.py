@@ -11,7 +11,7 @@ from ..data.split import Split
 from ..evaluation.metrics import watched_recall
 from ..evaluation.protocol import OF_SAVED_MODEL
 from ..evaluation.results import Protocol, compare
-from ..scoring.bonus_fit import fit_bonus
+from ..scoring.bonus_fit import counted_scorer, fit_bonus
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from ..settings import Settings
@@ -22,8 +22,8 @@ from .recipe import Recipe
 from .recorder import Recorder, recording
 from .trainer import Trainer
 
-VALIDATION_USERS = 5000
-"""Early stopping looks at no more users than this. Reported metrics use all."""
+VALIDATION_USERS, VALIDATION_EVENTS = 5000, 200_000
+"""Early stopping looks at no more users, and encodes no more events, than this. Reported metrics use all."""
 
 OF_MODEL_BEFORE_REFIT = (
     "These figures belong to the model before it learnt the held-out events. The saved model has learnt those too."
@@ -47,29 +47,28 @@ def fit(
 
 
 def _train(plan: Plan, recorder: Recorder | None, show_progress: bool) -> tuple[Scorer, dict[str, Any]]:
-    """Until validation stalls. Returns the best scorer, and a description of the run."""
-    split, valid = plan.split, plan.split.valid.sample(VALIDATION_USERS)
+    """Until the network's recall on validation stalls. Returns the best scorer, and a description of the run."""
+    split, valid = plan.split, _watched_users(plan)
     filter_choices = [False] if split.keeps_seen(plan.settings.seen) else _filter_choices(plan.settings, valid)
 
     def validate() -> float:
-        fit_bonus(scorer, valid)
-        return max(watched_recall(scorer, valid, filter_seen) for filter_seen in filter_choices)
+        return max(watched_recall(scorer.network_alone(), valid, filter_seen) for filter_seen in filter_choices)
 
     with plan.recipe.seeded():
         started = time.perf_counter()
         trainer = Trainer(plan.recipe.new_model(plan.settings, len(split.events.item_ids)), split.train, show_progress)
-        scorer = Scorer.of(trainer.average, split.train)
+        scorer = counted_scorer(trainer.average, split.train_events())
         prepare_seconds = time.perf_counter() - started
         if recorder:
             recorder.start(trainer)
         trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
-        fit_bonus(scorer, valid)
+        scorer = fit_bonus(scorer, split.valid)
     return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
 
 
 def _evaluate(plan: Plan, scorer: Scorer, run: dict[str, Any]) -> Fitted:
     split, settings, recipe = plan.split, plan.settings, plan.recipe
-    filter_seen = _choose_filter(scorer, settings, split.valid.sample(VALIDATION_USERS))
+    filter_seen = _choose_filter(scorer, settings, _watched_users(plan))
     protocol = Protocol(
         cutoffs=settings.cutoffs,
         filter_seen=filter_seen and not split.keeps_seen(settings.seen),
@@ -96,6 +95,11 @@ def _learn_held_out_events(plan: Plan, fitted: Fitted, show_progress: bool) -> F
     return dataclasses.replace(fitted, metrics=fitted.metrics | refit)
 
 
+def _watched_users(plan: Plan) -> Holdout:
+    mean_events = plan.split.valid.histories.lengths.clip(1, plan.settings.max_history).mean()
+    return plan.split.valid.sample(min(VALIDATION_USERS, int(VALIDATION_EVENTS / mean_events)))
+
+
 def _choose_filter(scorer: Scorer, settings: Settings, valid: Holdout) -> bool:
     """Whether recommendations will leave out seen items by default."""
     choices = _filter_choices(settings, valid)
@@ -106,4 +110,4 @@ def _filter_choices(settings: Settings, valid: Holdout) -> list[bool]:
     """Removing seen items can only hurt where people come back to them."""
     if settings.seen != "auto":
         return [settings.seen == "remove"]
-    return [True, False] if valid.repeats_history() else [True]
+    return [True, False] if valid.repeat_share() else [True]

@@ -20,7 +20,7 @@ def check_memory(model_type: type[Model], settings: Settings, events: Interactio
     n_items = len(events.item_ids)
     with torch.device("meta"):
         model = model_type(n_items, settings)
-    weight_bytes, link_bytes = sum(weight.nbytes for weight in model.parameters()), 24 * n_items * settings.links
+    weight_bytes, link_bytes = sum(weight.nbytes for weight in model.parameters()), 50 * n_items * settings.links
     length = (
         min(settings.max_history, int(events.sequences.lengths.max())) if device.type == "cpu" else settings.max_history
     )

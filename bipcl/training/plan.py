@@ -54,10 +54,10 @@ def _plan(recipe: Recipe, data: Interactions | Split, checkpoint: Checkpoint | N
     inherited = {}
     if checkpoint and checkpoint.identity["model"] == recipe.model_name:
         inherited = {name: value for name, value in checkpoint.settings.items() if name not in checkpoint.given}
-    settings_for = dataclasses.replace(recipe, overrides=inherited | recipe.overrides).settings
+    settings_for = dataclasses.replace(recipe, overrides=inherited | recipe.overrides).settings_for
 
     events = events_of(data)
-    settings = settings_for(len(events.item_ids))
+    settings = settings_for(events)
     check_memory(recipe.model_type, settings, events, recipe.device)
     split = load_split(data, settings.split, settings.baskets)
     split = split.in_catalogue(split.trained_items())
@@ -70,4 +70,4 @@ def _plan(recipe: Recipe, data: Interactions | Split, checkpoint: Checkpoint | N
         "data": events.fingerprint(),
         "held_out": split.fingerprint(),
     }
-    return Plan(recipe, settings_for(len(split.events.item_ids)), events, split, identity, checkpoint)
+    return Plan(recipe, settings_for(split), events, split, identity, checkpoint)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from .. import distributed
+from ..data.interactions import Interactions
+from ..data.split import Split
 from ..errors import InputError
 from ..models import MODELS
-from ..models.base import Model
+from ..models.base import LogShape, Model
 from ..settings import Settings
 
 RANK_SEED_STEP = 1_000_003
@@ -28,8 +30,13 @@ class Recipe:
     def model_type(self) -> type[Model]:
         return MODELS[self.model_name]
 
-    def settings(self, n_items: int) -> Settings:
-        return self.model_type.settings_type.of(self.model_type.preset(self.preset, n_items) | self.overrides)
+    def settings_for(self, data: Interactions | Split) -> Settings:
+        """A preset sees a split's training events. Before there is a split, it sees the whole log."""
+        if isinstance(data, Interactions):
+            shape = LogShape.of(data.sequences, len(data.item_ids))
+        else:
+            shape = LogShape.of(data.train, len(data.trained_items()), float(data.valid.target_counts.mean()))
+        return self.model_type.settings_type.of(self.model_type.preset_for(self.preset, shape) | self.overrides)
 
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:

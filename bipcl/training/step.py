@@ -13,9 +13,10 @@ from bipcl_kernels.precision import has_fast_bfloat16
 
 from .. import distributed
 from ..data.sequences import Sequences
-from ..models.base import Batch, Model
+from ..models.base import Model
 from .batches import BatchSampler
 from .capture import CaptureCheck
+from .windows import WindowSampler
 
 WARM_UP_STEPS = 3
 
@@ -27,7 +28,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+    def forward(self, batch: Any, dtype: torch.dtype) -> Tensor:
         return self.model.loss(batch, dtype)
 
 
@@ -37,11 +38,12 @@ class Step:
     def __init__(self, model: Model, train: Sequences) -> None:
         settings, device = model.settings, model.item_vectors.device
         self.model = model
-        self.objective: Callable[[Batch, torch.dtype], Tensor] = Objective(model)
+        self.objective: Callable[[Any, torch.dtype], Tensor] = Objective(model)
         if distributed.world_size > 1:  # A static graph may leave weights unused, as some ablations do.
             self.objective = DistributedDataParallel(Objective(model), static_graph=True, **_without_buffer_syncs())
         _keep_freed_memory()
-        self.sampler = BatchSampler(train, model.n_items, settings, device)
+        sampler_type = WindowSampler if model.learns_every_position else BatchSampler
+        self.sampler = sampler_type(train, model.n_items, settings, device)
         model.history_lengths = self.sampler.history_lengths
         self.dtype = activation_dtype(settings.precision, device)
         self.optimizer = torch.optim.AdamW(

@@ -73,7 +73,7 @@ class Trainer:
                 recall = validate()
                 progress.train_seconds += time.perf_counter() - started
                 self._record(loss, recall)
-                status = f"loss {loss:.4g}, valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
+                status = f"loss {loss:.4g}, network's valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
                 bar.report(self._last_step(), status)
                 after_validation(self)
         torch._foreach_copy_(self.averages, self.best)

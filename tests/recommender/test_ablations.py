@@ -7,7 +7,7 @@ import bipcl_kernels as bk
 from bipcl.models.bipcl.augmentations import disturb_histories, drop_edges, mirror_entries
 from bipcl.models.bipcl.model import Bipcl
 from bipcl.training.step import Step, make_step
-from tests.recommender.test_bipcl_model import N_ITEMS, SPLIT, make_model
+from tests.recommender.test_bipcl_model import CAUSAL, N_ITEMS, SPLIT, make_model
 from tests.support.logs import TINY
 
 
@@ -19,9 +19,10 @@ def loss_with(**settings):
 @pytest.mark.filterwarnings("error:The step cannot be captured")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", Bipcl.ablations)
-def test_each_changes_the_loss_and_trains(name, device):
-    assert loss_with(**Bipcl.ablations[name]) != loss_with()
-    step = make_step(make_model(device=device, contrast_temperature=1.0, **Bipcl.ablations[name]), SPLIT.train)
+@pytest.mark.parametrize("form", [{}, CAUSAL], ids=["paper", "causal"])
+def test_each_changes_the_loss_and_trains(name, device, form):
+    assert loss_with(**Bipcl.ablations[name], **form) != loss_with(**form)
+    step = make_step(make_model(device=device, contrast_temperature=1.0, **Bipcl.ablations[name], **form), SPLIT.train)
     losses = torch.stack([step() for _ in range(30)])
     assert losses[-5:].max() < losses[:3].min()
 
@@ -46,8 +47,9 @@ def test_served_vectors_without_intents_gate_or_pooling():
     torch.testing.assert_close(bare.user_vectors(histories), newest)
 
 
-def test_dropped_edges_are_dropped_from_the_transpose_too():
-    graph = make_model().graph
+@pytest.mark.parametrize("edges", [0, 5])
+def test_dropped_edges_are_dropped_from_the_transpose_too(edges):
+    graph = make_model(edges=edges).graph
     thinned, identity = drop_edges(graph, mirror_entries(graph), 0.3), torch.eye(N_ITEMS)
     assert 0.2 < (thinned.values == 0).float().mean() < 0.4
     assert torch.equal(bk.propagate(thinned.transposed, identity, 1), bk.propagate(thinned, identity, 1).T)

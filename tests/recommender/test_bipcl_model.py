@@ -4,23 +4,26 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 import bipcl_kernels.backends
 from bipcl.data.sources import load_split
 from bipcl.models import layout
-from bipcl.models.base import Batch, Histories
+from bipcl.models.base import Histories, LogShape
 from bipcl.models.bipcl.model import Bipcl
 from bipcl.models.bipcl.reference import PlainBipcl
 from bipcl.models.bipcl.settings import BipclSettings
 from bipcl.models.layers import Dropout
 from bipcl.training.batches import BatchSampler
 from bipcl.training.step import WARM_UP_STEPS, GraphedStep, Step
+from bipcl.training.windows import WindowSampler
 from bipcl_kernels import trial
 from tests.support.logs import TINY, as_events, ring_walks
 from tests.support.ops import forget_plans, relative_error
 
 SPLIT = load_split(as_events(ring_walks(60, 30)))
 N_ITEMS = len(SPLIT.events.item_ids)
+CAUSAL = {"causal": True, "blocks": 2, "edges": 4, "own_row": 10, "contrast_batch": 11, "horizon": 3}
 
 
 def make_model(model_type=Bipcl, device="cpu", dtype=torch.float32, **settings):
@@ -39,11 +42,13 @@ def take_gpu_route(monkeypatch):
 
 def assert_trains_like_the_paper(fast, plain, limit, steps=1):
     device, dtype = fast.embeddings.device, fast.embeddings.dtype
-    sampler = BatchSampler(SPLIT.train, N_ITEMS, fast.settings, torch.device("cpu"))
+    sampler = (WindowSampler if fast.settings.causal else BatchSampler)(
+        SPLIT.train, N_ITEMS, fast.settings, torch.device("cpu")
+    )
     for _ in range(steps):
         batch, noise = sampler(), torch.randn(2, N_ITEMS, TINY["dim"], dtype=dtype)
         assert len(batch.targets.unique()) < len(batch.targets)
-        moved = Batch(Histories(*(x.to(device) for x in batch.histories)), *(x.to(device) for x in batch[1:]))
+        moved = tree_map(lambda x: x.to(device), batch)
         losses = fast.loss(moved, dtype, noise.to(device)), plain.loss(batch, torch.float64, noise.double())
         assert relative_error(*losses) < limit
         for model, loss in zip((fast, plain), losses, strict=True):
@@ -63,8 +68,10 @@ def assert_trains_like_the_paper(fast, plain, limit, steps=1):
         {"blocks": 2, "cosine": True, "temperature": 0.1, "contrast_batch": 20},
         {"contrast_weight": 0, "hops": 1},
         {"norm": "post"},
+        CAUSAL,
+        CAUSAL | {"pooling": False, "norm": "post", "contrast_batch": 32, "max_history": 40, "edges": 0},
     ],
-    ids=["paper", "cosine", "no contrast", "post-norm"],
+    ids=["paper", "cosine", "no contrast", "post-norm", "causal", "causal and long"],
 )
 def test_loss_and_gradients_equal_the_papers(monkeypatch, static, settings):
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)
@@ -84,6 +91,12 @@ def test_gpu_route_in_the_interpreter(monkeypatch):
 
 
 @pytest.mark.interpreter
+def test_causal_gpu_route_in_the_interpreter(monkeypatch):
+    take_gpu_route(monkeypatch)
+    assert_trains_like_the_paper(make_model(**CAUSAL), make_model(PlainBipcl, dtype=torch.float64, **CAUSAL), 1e-4)
+
+
+@pytest.mark.interpreter
 def test_gpu_route_in_bfloat16_agrees_with_float32(monkeypatch):
     model = make_model(precision="bfloat16", batch_size=16)
     batch, noise = Step(model, SPLIT.train).sampler(), torch.randn(2, N_ITEMS, TINY["dim"])
@@ -100,8 +113,10 @@ def test_gpu_route_in_bfloat16_agrees_with_float32(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_gpu_route_on_a_gpu():
-    assert_trains_like_the_paper(make_model(device="cuda"), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
+@pytest.mark.parametrize("settings", [{}, CAUSAL])
+def test_gpu_route_on_a_gpu(settings):
+    fast, plain = make_model(device="cuda", **settings), make_model(PlainBipcl, dtype=torch.float64, **settings)
+    assert_trains_like_the_paper(fast, plain, 1e-4, steps=3)
 
 
 def test_bfloat16_follows_the_plain_loss_curve_on_the_same_draws():
@@ -154,16 +169,18 @@ def fake_gpu_step(monkeypatch, step):
     "settings",
     [{"precision": "float32"}, {"precision": "bfloat16"}, {"augmentation": "graph"}, {"augmentation": "sequence"}],
 )
-def test_gpu_route_never_reads_the_device(monkeypatch, settings):
-    step = Step(make_model(dropout=0.2, **settings), SPLIT.train)
+@pytest.mark.parametrize("form", [{}, CAUSAL], ids=["paper", "causal"])
+def test_gpu_route_never_reads_the_device(monkeypatch, settings, form):
+    step = Step(make_model(dropout=0.2, **settings, **form), SPLIT.train)
     step.model.graph.degrees, step.model.graph.transposed  # noqa: B018  (the warm-up steps fill these caches)
     fake_gpu_step(monkeypatch, step)
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:The step cannot be captured")
-def test_cuda_graph_replays_fresh_batches_and_learns():
-    step = GraphedStep(make_model(device="cuda", dropout=0.1), SPLIT.train)
+@pytest.mark.parametrize("form", [{}, CAUSAL], ids=["paper", "causal"])
+def test_cuda_graph_replays_fresh_batches_and_learns(form):
+    step = GraphedStep(make_model(device="cuda", dropout=0.1, **form), SPLIT.train)
     losses = [step() for _ in range(WARM_UP_STEPS + 1)]
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -185,9 +202,10 @@ def test_a_step_that_cannot_be_captured_goes_on_eagerly(monkeypatch):
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["exact", "static"])
-def test_served_vectors_equal_the_papers_whatever_the_batch(monkeypatch, static):
+@pytest.mark.parametrize("form", [{}, CAUSAL], ids=["paper", "causal"])
+def test_served_vectors_equal_the_papers_whatever_the_batch(monkeypatch, static, form):
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)
-    fast, plain = (make_model(kind, dropout=0.5).eval() for kind in (Bipcl, PlainBipcl))
+    fast, plain = (make_model(kind, dropout=0.5, **form).eval() for kind in (Bipcl, PlainBipcl))
     fast.refresh(), plain.refresh()
     histories = Histories(torch.randint(N_ITEMS, (6, 6)), torch.ones(6, 6).tril().bool())
     torch.testing.assert_close(fast.item_vectors, plain.item_vectors)
@@ -203,8 +221,8 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 
 def test_paper_preset_follows_the_nearest_of_its_data_sets():
-    assert Bipcl.preset("paper", 12_100)["window"] == 3
-    assert Bipcl.preset("paper", 2_000_000)["negatives"] == 50
+    assert Bipcl.preset_for("paper", LogShape(12_100, 10**5, 9, 1))["window"] == 3
+    assert Bipcl.preset_for("paper", LogShape(2_000_000, 10**7, 9, 1))["negatives"] == 50
 
 
 def test_the_capacity_follows_the_histories_that_are_drawn(monkeypatch):

@@ -1,53 +1,89 @@
-"""The links, the bonus that they give, and its fitted weights."""
+"""The counts, the bonus that they give, and its fitted weights."""
 
 import numpy as np
 import pytest
 import torch
 
-from bipcl import Recommender
-from bipcl.models.base import Histories
-from bipcl.scoring import links
-from bipcl.scoring.bonus import DECAY, Bonus
+from bipcl import Interactions, Recommender
+from bipcl.data import sparse
+from bipcl.scoring import counts
+from bipcl.scoring.bonus import HALF_LIFE, REPEATS, Bonus, Weights
+from bipcl.scoring.bonus_fit import _regress
+from bipcl.scoring.counts import LINKS, POPULARITIES, count_events
+from bipcl.settings import Settings
 from bipcl_kernels.topk_scores import fallback
 from tests.support.logs import TINY, as_events, repeating_walks, ring_walks, sequences
 from tests.support.ops import forget_plans
 
+WALKS = np.random.default_rng(0).integers(19, size=(8, 18)).tolist()
+TRAIN = Interactions(range(8), range(20), sequences(*WALKS))  # Item 19 has no event.
 
-def as_dense(targets, strengths):
-    dense = np.zeros((len(targets),) * 2)
-    np.add.at(dense, (np.arange(len(targets))[:, None], targets), strengths)
+
+def as_dense(found):
+    dense = np.zeros((20, 20, len(LINKS)))
+    np.add.at(dense, (np.arange(20)[:, None], found.targets.numpy()), found.strengths.float().numpy())
     return dense
 
 
 @pytest.mark.parametrize("count", [3, 20])
-def test_links_are_the_likeliest_ends_of_the_walk(monkeypatch, count):
-    monkeypatch.setattr(links, "ROWS", 7)
-    walks = np.random.default_rng(0).integers(19, size=(8, 14)).tolist()  # Item 19 has no edge.
-    counts = np.zeros((20, 20))
-    for walk in walks:
+def test_links_follow_their_definitions(monkeypatch, count):
+    monkeypatch.setattr(sparse, "ROWS", 7)
+    monkeypatch.setattr(sparse, "PAIRS", 200)
+    direct, after = np.zeros((2, 20, 20))
+    for walk in WALKS:
         for earlier, later in zip(*np.triu_indices(len(walk), 1), strict=True):
-            counts[walk[earlier], walk[later]] += max(0, links.WINDOW - (later - earlier))
-    counts = (counts + links.BACKWARD * counts.T) * (1 - np.eye(20))
-    step = counts / counts.sum(1, keepdims=True).clip(1e-9)
-    chances = ((1 - links.SECOND_STEP) * step + links.SECOND_STEP * step @ step) * (1 - np.eye(20))
-    chances *= chances >= np.sort(chances)[:, -count, None]
-    actual = as_dense(*links.strongest_links(sequences(*walks), 20, count))
-    np.testing.assert_allclose(actual, np.log1p(chances / links.FAINT), rtol=1e-3)
+            if walk[earlier] != walk[later] and later - earlier <= counts.WINDOW:
+                direct[walk[earlier], walk[later]] += later - earlier == 1
+                after[walk[earlier], walk[later]] += float(later - earlier) ** -counts.FALL
+    step = after + counts.BACKWARD * after.T
+    step /= step.sum(1, keepdims=True).clip(1e-9)
+    chances = ((1 - counts.SECOND_STEP) * step + counts.SECOND_STEP * step @ step) * (1 - np.eye(20))
+    roots = np.sqrt((after + after.T).sum(1)).clip(1e-9)
+    tables = [direct, after, after.T, chances / counts.FAINT, (after + after.T) / np.outer(roots, roots) / counts.LOOSE]
+    is_kept = chances >= np.sort(chances)[:, -count, None]
+    expected = np.stack([*(np.log1p(table) * is_kept for table in tables), np.eye(20)], axis=2)
+    np.testing.assert_allclose(as_dense(count_events(TRAIN, count)), expected, rtol=1e-3)
 
 
-def test_bonus_of_a_history_with_a_repeat():
-    bonus = Bonus(
-        torch.tensor([[1], [2], [0]]).int(), torch.tensor([[4.0], [5], [6]]).half(), torch.tensor([2.0, -3, 7])
+def test_popularity_knows_what_is_recent():
+    timed = Interactions.from_columns(np.arange(400) // 2, ["old"] * 200 + ["new"] * 200, np.arange(400))
+    old, new = count_events(timed, 1).popularities
+    assert old[0] == new[0] and (new[2:] > old[2:]).all()
+    first, last = count_events(as_events(dict.fromkeys(range(50), "ab")), 1).popularities
+    assert last[POPULARITIES.index("lateness")] > 0 > first[POPULARITIES.index("lateness")]
+
+
+def test_bonus_follows_its_formula():
+    found, lags, repeats = count_events(TRAIN, 5), 3, 6
+    weights = Weights(torch.randn(lags, len(LINKS)), torch.rand(lags), torch.randn(len(REPEATS)), torch.zeros(5))
+    histories = [[4], [4, 2], [7, 1, 4, 1, 1, 2, 4, 3]]
+    owners, items, gains = Bonus(found, weights, Settings(lags=lags, repeats=repeats)).terms(sequences(*histories))
+    actual = torch.zeros(3, 20).index_put_((owners, items), gains, accumulate=True)
+    for history, scores in zip(histories, actual, strict=True):
+        recent, record = history[::-1][:lags], np.array(history[::-1][:repeats])
+        expected = sum(as_dense(found)[item] @ weights.links[age].numpy() for age, item in enumerate(recent))
+        expected *= weights.scales[len(recent) - 1].item()
+        for item in set(record):
+            ages = np.flatnonzero(record == item)
+            lately, popular = (0.5 ** (ages / HALF_LIFE)).sum(), found.popularities[item, 0].item()
+            features = [1, np.log(len(ages)), np.log1p(len(record)), np.log1p(lately), popular]
+            expected[item] += weights.repeats.numpy() @ features
+        np.testing.assert_allclose(scores, expected, atol=1e-4)
+
+
+def test_the_regression_finds_planted_weights_within_their_bounds():
+    features, planted = torch.randn(5000, 10, 3), torch.tensor([1.5, -1.0, -1.0])
+    credit = torch.eye(10)[(features @ planted).softmax(1).multinomial(1)[:, 0]]
+    free, bounded = (
+        _regress(features, credit > -1, credit, torch.zeros(3), torch.tensor([0, least, -torch.inf]))
+        for least in (-torch.inf, 0)
     )
-    scores, history = torch.zeros(3, 1), Histories(torch.tensor([[0, 1, 0, 2]]), torch.tensor([[1, 1, 1, 0]]).bool())
-    _, items, gains = bonus.terms(history, None)
-    scores[:, 0].index_add_(0, items.flatten(), gains.flatten())
-    zero, one = np.array([1 + DECAY**2, DECAY]) / (1 + DECAY + DECAY**2)
-    assert scores[:, 0].tolist() == pytest.approx([7 * zero - 3, 7 * one - 3 + 2 * 4 * zero, 2 * 5 * one], abs=1e-5)
+    torch.testing.assert_close(free, planted, atol=0.1, rtol=0)
+    assert bounded[1] == 0 and bounded[2] < 0
 
 
 def test_strips_and_allowed_items_leave_the_scores_alone(trained, monkeypatch):
-    users, allowed = trained.fitted.events.user_ids, [f"i{item}" for item in range(0, 100, 3)]
+    users, allowed = trained.events.user_ids, [f"i{item}" for item in range(0, 100, 3)]
     everything = trained.recommend(users, k=100).set_index(["user_id", "item_id"]).score
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 7)
     monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
@@ -58,10 +94,10 @@ def test_strips_and_allowed_items_leave_the_scores_alone(trained, monkeypatch):
 
 
 def test_weights_follow_whether_people_come_back():
-    def fit(walks, **settings):
-        return Recommender(**TINY, max_steps=40, seen="keep", **settings).fit(as_events(walks), progress=False).metrics
+    def fit(walks):
+        return Recommender(**TINY, max_steps=40, seen="keep").fit(as_events(walks), progress=False).metrics
 
     onward, loyal = fit(ring_walks()), fit(repeating_walks())
-    assert onward["bonus_weights"]["repeat"] < 0 < onward["bonus_weights"]["link"]
-    assert loyal["bonus_weights"]["repeat"] > 0
-    assert loyal["test"]["mrr@20"] > fit(repeating_walks(), links=0)["test"]["mrr@20"] + 0.05
+    assert onward["bonus_weights"]["repeats"]["seen"] < 0 < loyal["bonus_weights"]["repeats"]["seen"]
+    assert onward["alone"]["counts"]["test"]["recall@20"] > 0.9
+    assert loyal["test"]["mrr@20"] > loyal["alone"]["network"]["test"]["mrr@20"] + 0.05

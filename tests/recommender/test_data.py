@@ -9,8 +9,10 @@ from bipcl import InputError, Interactions
 from bipcl.data.graph import cooccurrence_graph
 from bipcl.data.sequences import stable_order
 from bipcl.data.sources import load_split
+from bipcl.models import layout
 from bipcl.settings import Settings
 from bipcl.training.batches import BatchSampler
+from bipcl.training.windows import WindowSampler
 from tests.support.logs import as_events, ring_walks, sequences, shop, write_split_folder
 
 
@@ -48,6 +50,25 @@ def test_batches_hold_a_history_and_what_followed_it():
     assert drawn == {(history, target) for history, following in after.items() for target in following}
     assert (targets == 8).float().mean().item() == pytest.approx(0.5, abs=0.05)
     assert negatives.unique().tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_windows_stay_within_a_user_and_every_event_has_a_later_target(monkeypatch, static):
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)
+    settings = Settings(max_history=3, horizon=2, batch_size=2000, negatives=0.25)
+    batch = WindowSampler(sequences([9], [0, 1, 2, 3, 4], [], [7, 8]), 10, settings, torch.device("cpu"))()
+    windows = {tuple(window.tolist()) for window in batch.items.split(batch.offsets.diff().tolist())} - {()}
+    assert windows == {(0,), (0, 1), (0, 1, 2), (1, 2, 3), (2, 3), (3,), (7,)} | windows & {(1, 2)}
+    pairs = set(zip(batch.items.tolist(), batch.targets.tolist(), strict=True))
+    assert pairs == {(0, 1), (0, 2), (1, 2), (1, 3), (2, 3), (2, 4), (3, 4), (7, 8)} and len(batch.negatives) == 500
+
+
+def test_a_pruned_graph_keeps_each_items_strongest_edges():
+    train = sequences(*np.random.default_rng(0).integers(7, size=(30, 5)).tolist())
+    whole, pruned = (cooccurrence_graph(train, 7, 4, edges) for edges in (0, 3))
+    dense, strongest = pruned.to_torch().to_dense(), whole.to_torch().to_dense().topk(3).values
+    torch.testing.assert_close(dense.topk(3).values, strongest / strongest.sum(1, keepdim=True))
+    assert torch.equal(pruned.transposed.to_torch().to_dense(), dense.T)
 
 
 def test_folder_follows_the_papers_protocol(tmp_path):

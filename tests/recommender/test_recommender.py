@@ -48,7 +48,7 @@ def test_a_seed_repeats_a_run_and_leaves_the_callers_generator_alone(folder):
 def learnt(recommender):
     """All that a scorer has from events, but for the bonus's weights, which validation fits."""
     scorer = recommender.fitted.scorer
-    counted = [scorer.bonus.targets, scorer.bonus.strengths, torch.as_tensor(scorer.popular.counts)]
+    counted = [*scorer.bonus.counts, torch.as_tensor(scorer.popular.counts)]
     return [*scorer.model.state_dict().values(), scorer.model.graph.to_torch().to_dense(), *counted]
 
 
@@ -68,7 +68,7 @@ def test_held_out_events_reach_nothing_that_is_learnt_or_counted(tmp_path, split
 
 
 def test_stops_when_validation_stalls_and_keeps_the_best(folder):
-    metrics = fit(folder, max_steps=5000, validate_every=10, patience=2, least_gain=0).metrics
+    metrics = fit(folder, links=0, max_steps=5000, validate_every=10, patience=2, least_gain=0).metrics
     assert metrics["steps"] == metrics["best_step"] + 20
     assert metrics["valid"]["recall@20"] == max(point["recall"] for point in metrics["curve"])
 

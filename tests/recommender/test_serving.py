@@ -46,12 +46,14 @@ def test_explanation_is_true_to_the_scores(trained, length):
         assert history[-1 - row.age] == row.item_id
         without = score([item for item in history if item != row.item_id], explanation.item_id)
         assert row.effect == pytest.approx(explanation.score - without, abs=1e-5)
-    ranker, (_, coded) = trained.fitted.scorer, trained.fitted.encode({"": history})
+    scorer, (_, coded) = trained.fitted.scorer, trained.fitted.encode({"": history})
     dot = (
-        ranker.user_vectors(ranker.recent(coded))[0]
-        @ ranker.model.item_vectors[trained.fitted.known_items([explanation.item_id])].T
+        scorer.user_vectors(coded)[0, 0]
+        @ scorer.model.item_vectors[trained.fitted.known_items([explanation.item_id])[0]]
     )
-    assert explanation.history.bonus.sum() == pytest.approx(explanation.score - dot.item(), abs=1e-4)
+    assert explanation.history.bonus.sum() + explanation.popularity == pytest.approx(
+        explanation.score - dot.item(), abs=1e-4
+    )
     assert len(explanation.intents) == 5 and explanation.intents.contribution.is_monotonic_decreasing
 
 
@@ -80,12 +82,12 @@ def test_export_agrees_with_onnxruntime_and_faiss(folder, tmp_path, links):
     ids, vectors = json.loads((tmp_path / "item_ids.json").read_text()), np.load(tmp_path / "item_vectors.npy")
     index, session = faiss.IndexFlatIP(vectors.shape[1]), onnxruntime.InferenceSession(tmp_path / "user_encoder.onnx")
     index.add(vectors)
-    histories, width = [["i5"], ["i1", "i2", "i1"], [f"i{item}" for item in range(40, 50)]], TINY["max_history"]
-    for batch in (histories, histories[:1]):
+    histories = [["i5"], ["i1", "i2", "i1"], [f"i{item}" for item in range(40, 80)] * 2]
+    for batch, width in ((histories, 90), (histories[:1], 1), (histories[:2], 20)):
         rows = np.array([([-1] * width + [ids.index(item) for item in history])[-width:] for history in batch])
         users, *bonus = session.run(None, {"history": rows})
         assert len(bonus) == (2 if links else 0)
-        for at, (history, nearest) in enumerate(zip(batch, index.search(users, 10 + width)[1], strict=True)):
+        for at, (history, nearest) in enumerate(zip(batch, index.search(users, min(10 + width, 100))[1], strict=True)):
             items, gains = (x[at] for x in bonus) if bonus else ([], [])
             candidates, places = np.unique(np.append(items, nearest).astype(int), return_inverse=True)
             scores = vectors[candidates] @ users[at]

@@ -8,15 +8,22 @@ import bipcl_kernels as bk
 
 
 def mirror_entries(graph: bk.CsrGraph) -> Tensor:
-    """In a graph with a symmetric pattern and sorted rows: for each entry (i, j), the place of (j, i)."""
+    """For each entry (j, i) of the transposed graph, the place of (i, j). Rows are sorted."""
     return graph.columns.argsort(stable=True)
 
 
 def drop_edges(graph: bk.CsrGraph, mirrors: Tensor, rate: float) -> bk.CsrGraph:
-    values = F.dropout(graph.values, rate)
+    values, transposed = F.dropout(graph.values, rate), graph.transposed
     thinned = bk.CsrGraph(graph.offsets, graph.columns, values, graph.shape)
-    thinned.transposed = bk.CsrGraph(graph.offsets, graph.columns, values.index_select(0, mirrors), graph.shape)
+    thinned.transposed = bk.CsrGraph(
+        transposed.offsets, transposed.columns, values.index_select(0, mirrors), graph.shape
+    )
     return thinned
+
+
+def mask_events(slots: Tensor, places: Tensor, rate: float) -> Tensor:
+    """For windows, whose positions must stay where they are: a share `rate` of events repeat the one before."""
+    return torch.where((torch.rand(len(slots), device=slots.device) < rate) & (places > 0), slots.roll(1), slots)
 
 
 def disturb_histories(items: Tensor, present: Tensor, rate: float) -> tuple[Tensor, Tensor]:

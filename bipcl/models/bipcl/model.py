@@ -16,11 +16,11 @@ import bipcl_kernels as bk
 from ... import distributed
 from ...data.graph import cooccurrence_graph
 from ...data.sequences import Sequences
-from ..base import Batch, Histories, Model
-from ..layout import Layout, distinct_items, first_places, lay_out, token_capacity
-from .augmentations import disturb_histories, drop_edges, mirror_entries
+from ..base import Batch, Histories, LogShape, Model, Windows
+from ..layout import Layout, WindowLayout, distinct_items, first_places, lay_out, token_capacity
+from .augmentations import disturb_histories, drop_edges, mask_events, mirror_entries
 from .encoder import Encoder
-from .settings import DEFAULT_SETTINGS, BipclSettings, paper_settings
+from .settings import BipclSettings, default_settings, paper_settings
 
 LEVELS = {"both": slice(None), "final": slice(0, None, 2), "intent": slice(1, None, 2)}
 """Which of the contrasted pairs count: the users' h and z, then the targets' h and z."""
@@ -50,50 +50,51 @@ class Bipcl(Model):
         self.item_intents, self.user_intents = (bk.IntentFusion(s.dim, s.intents), bk.IntentFusion(s.dim, s.intents))
         for intents in (self.item_intents, self.user_intents):
             intents.prototypes.data.mul_(s.prototype_scale / 0.1)
-        self.encoder = Encoder(s.dim, s.max_history, s.blocks, s.heads, s.feed_forward, s.dropout, s.norm == "post")
+        self.encoder = Encoder(s)
         self.register_buffer("structure", torch.zeros(n_items, s.dim))
         self.register_buffer("item_vectors", torch.zeros(n_items, s.dim))
 
     @classmethod
-    def preset(cls, name: str, n_items: int) -> dict[str, Any]:
-        return super().preset(name, n_items) | (paper_settings(n_items) if name == "paper" else DEFAULT_SETTINGS)
+    def preset_for(cls, name: str, shape: LogShape) -> dict[str, Any]:
+        return cls.preset(name, shape.items) | (
+            paper_settings(shape.items) if name == "paper" else default_settings(shape)
+        )
 
     def batch_bytes(self, length: int) -> int:
         s = self.settings
         histories = s.batch_size + (2 * min(s.contrast_batch, s.batch_size) if s.contrast_weight else 0)
         a_token = 4 * (8 * s.dim + s.blocks * (10 * s.dim + 2 * s.feed_forward))
         attention = 4 * s.blocks * s.heads * length**2
-        return super().batch_bytes(0) + histories * (length * a_token + attention)
+        a_history = length * a_token + attention
+        return super().batch_bytes(0) + histories * (a_history // length if s.causal else a_history)
 
     def prepare(self, train: Sequences) -> None:
-        self.graph = cooccurrence_graph(train, self.n_items, self.settings.window).to(self.embeddings.device)  # (2)
+        graph = cooccurrence_graph(train, self.n_items, self.settings.window, self.settings.edges)  # (2)
+        self.graph = graph.to(self.embeddings.device)
+        if self.settings.own_row:  # The more events an item has, the less it needs its neighbours.
+            counts = torch.bincount(torch.as_tensor(train.items), minlength=self.n_items).to(self.embeddings)
+            self.own_shares = (counts / (counts + self.settings.own_row))[:, None]
         if self.settings.augmentation == "graph":
             self.mirrors = mirror_entries(self.graph)
 
-    def loss(self, batch: Batch, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
+    @property
+    def learns_every_position(self) -> bool:
+        return self.settings.causal
+
+    def loss(self, batch: Batch | Windows, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
         """`noise`, [2, items, d], stands in for the views' random draw."""
         s, size = self.settings, len(batch.targets)
         viewed = min(math.ceil(s.contrast_batch / distributed.world_size), size) if s.contrast_weight else 0
-        histories, targets = batch.histories, batch.targets
-
-        items = torch.cat([targets[:, None], histories.items * histories.present], dim=1)
-        rows, slots = distinct_items(items, self.n_items)
-        embeddings, touched, present = self.embeddings.to(dtype), torch.cat([batch.negatives, rows]), histories.present
-        structure = bk.propagate(self.graph, embeddings, s.hops, touched, check_rows=False)  # (3)
-        negatives, table = structure.split([len(batch.negatives), len(rows)])
-        if viewed:  # The clean pass and both views go through the modules as one batch.
-            table = torch.cat([table, *self._views_of_rows(table, embeddings, rows, noise)])
-            views = [self._view_of_batch(slots[:viewed], present[:viewed], k * len(rows)) for k in (1, 2)]
-            slots, present = map(torch.cat, zip((slots, present), *views, strict=True))
-
-        capacity = token_capacity(present, self.history_lengths, copies={3: viewed, 1: size - viewed})
-        layout = lay_out(present, capacity)
-        picked = table.index_select(0, torch.cat([slots[:, 0], layout.tokens(slots[:, 1:])]))
-        target_rows, tokens = picked.split([len(slots), len(picked) - len(slots)])
-        user_h, user_z = self._fuse(self.user_intents, self._pooled(tokens, layout))  # (9–11)
-        item_h, item_z = self._fuse(self.item_intents, torch.cat([target_rows, negatives]))  # (4–6)
+        # The clean pass and both views of the first `viewed` targets go through the modules as one batch.
+        if isinstance(batch, Windows):
+            users, items = self._encode_windows(batch, self.embeddings.to(dtype), viewed, noise)
+        else:
+            users, items = self._encode_histories(batch, self.embeddings.to(dtype), viewed, noise)
+        user_h, user_z = self._fuse(self.user_intents, users)  # (9–11)
+        item_h, item_z = self._fuse(self.item_intents, items)  # (4–6)
+        targets = batch.targets
         clean_users, *user_views = user_h.split([size, viewed, viewed])
-        clean_targets, *target_views, negatives = item_h.split([size, viewed, viewed, len(negatives)])
+        clean_targets, *target_views, negatives = item_h.split([size, viewed, viewed, len(batch.negatives)])
 
         users, positives, negatives = map(self._for_scoring, (clean_users, clean_targets, negatives))
         ids: dict[str, Any] = {"positive_ids": targets, "negative_ids": batch.negatives}
@@ -113,11 +114,69 @@ class Bipcl(Model):
         contrast = bk.info_nce(first[levels], second[levels], s.contrast_temperature, **options)  # (15, 16)
         return loss + s.contrast_weight * contrast.sum()  # (17)
 
+    def _encode_histories(
+        self, batch: Batch, embeddings: Tensor, viewed: int, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Pooled states, and structure rows for the targets and then the negatives."""
+        (items, present), targets = batch.histories, batch.targets
+        rows, slots = distinct_items(torch.cat([targets[:, None], items * present], dim=1), self.n_items)
+        structure = self._structure_rows(self.graph, embeddings, torch.cat([batch.negatives, rows]))
+        negatives, table = structure.split([len(batch.negatives), len(rows)])
+        if viewed:
+            table = torch.cat([table, *self._views_of_rows(table, embeddings, rows, noise)])
+            views = [self._view_of_batch(slots[:viewed], present[:viewed], k * len(rows)) for k in (1, 2)]
+            slots, present = map(torch.cat, zip((slots, present), *views, strict=True))
+
+        layout = lay_out(present, token_capacity(present, self.history_lengths, {3: viewed, 1: len(targets) - viewed}))
+        picked = table.index_select(0, torch.cat([slots[:, 0], layout.tokens(slots[:, 1:])]))
+        target_rows, tokens = picked.split([len(slots), len(picked) - len(slots)])
+        return self._pooled(tokens, layout), torch.cat([target_rows, negatives])
+
+    def _encode_windows(
+        self, batch: Windows, embeddings: Tensor, viewed: int, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The same for every position. The views are of the first `viewed` tokens, which see no later ones."""
+        s, size, offsets = self.settings, len(batch.items), batch.offsets
+        rows, slots = distinct_items(torch.cat([batch.items, batch.targets, batch.negatives]), self.n_items)
+        table = self._structure_rows(self.graph, embeddings, rows)
+        token_slots, target_slots, negative_slots = slots.split([size, size, len(batch.negatives)])
+        if viewed:
+            own_rows, own_slots = distinct_items(torch.stack([token_slots[:viewed], target_slots[:viewed]]), len(rows))
+            views = self._views_of_rows(
+                table.index_select(0, own_rows), embeddings, rows.index_select(0, own_rows), noise
+            )
+            table, view_offsets = torch.cat([table, *views]), offsets[1 : viewed + 1].clamp(max=viewed)
+            for view in range(2):
+                view_tokens, view_targets = own_slots + len(rows) + view * len(own_rows)
+                if s.augmentation == "sequence":
+                    view_tokens = mask_events(
+                        view_tokens, WindowLayout(batch.offsets, viewed, 0).ages, s.augmented_share
+                    )
+                token_slots, target_slots = (
+                    torch.cat([token_slots, view_tokens]),
+                    torch.cat([target_slots, view_targets]),
+                )
+                offsets = torch.cat([offsets, view_offsets + size + view * viewed])
+
+        layout = WindowLayout(offsets, len(token_slots), s.max_history)
+        picked = table.index_select(0, torch.cat([token_slots, target_slots, negative_slots]))
+        tokens, item_rows = picked.split([len(token_slots), len(picked) - len(token_slots)])
+        states = self.encoder(tokens, layout)  # (7)
+        return (states + layout.running_mean(states)) / 2 if s.pooling else states, item_rows  # (8)
+
+    def _structure_rows(self, graph: bk.CsrGraph, embeddings: Tensor, rows: Tensor | None) -> Tensor:
+        structure = bk.propagate(graph, embeddings, self.settings.hops, rows, check_rows=False)  # (3)
+        if not self.settings.own_row:
+            return structure
+        if rows is None:
+            return structure.addcmul(embeddings, self.own_shares)
+        return structure.addcmul(embeddings.index_select(0, rows), self.own_shares.index_select(0, rows).to(embeddings.dtype))
+
     def _views_of_rows(self, table: Tensor, embeddings: Tensor, rows: Tensor, noise: Tensor | None) -> list[Tensor]:
         s = self.settings
         if s.augmentation == "graph":
             graphs = [drop_edges(self.graph, self.mirrors, s.augmented_share) for _ in range(2)]
-            return [bk.propagate(graph, embeddings, s.hops, rows, check_rows=False) for graph in graphs]
+            return [self._structure_rows(graph, embeddings, rows) for graph in graphs]
         return [bk.perturb(table, s.epsilon, noise=None if noise is None else noise[:, rows]).flatten(0, 1)]  # (14)
 
     def _view_of_batch(self, slots: Tensor, present: Tensor, first_slot: int) -> tuple[Tensor, Tensor]:
@@ -129,7 +188,7 @@ class Bipcl(Model):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        self.structure.copy_(bk.propagate(self.graph, self.embeddings, self.settings.hops))
+        self.structure.copy_(self._structure_rows(self.graph, self.embeddings, None))
         self.item_vectors.copy_(self._for_scoring(self._fuse(self.item_intents, self.structure)[0]))
 
     def user_vectors(self, histories: Histories) -> Tensor:
@@ -148,15 +207,19 @@ class Bipcl(Model):
         return self._fuse(self.item_intents, self.structure)[1]
 
     def _encode(self, histories: Histories) -> Tensor:
-        layout = lay_out(histories.present)
-        return self._pooled(self.structure.index_select(0, layout.tokens(histories.items)), layout)
+        (items, present), layout = histories, lay_out(histories.present)
+        if self.settings.causal:  # Oldest first.
+            ages = present.sum(1, keepdim=True) - 1 - torch.arange(items.shape[1], device=items.device)
+            items = items.gather(1, ages.clamp(min=0))
+        return self._pooled(self.structure.index_select(0, layout.tokens(items)), layout)
 
     def _pooled(self, tokens: Tensor, layout: Layout) -> Tensor:
         states = self.encoder(tokens, layout)  # (7)
         present = layout.present.to(self.embeddings.dtype)
         mean_share = 0.5 if self.settings.pooling else 0.0
-        weights = present * (mean_share / present.sum(1, keepdim=True))
-        weights[:, 0] += 1 - mean_share
+        lengths, places = present.sum(1, keepdim=True), torch.arange(present.shape[1], device=present.device)
+        is_newest = places == (lengths - 1 if self.settings.causal else 0)
+        weights = present * (mean_share / lengths) + (1 - mean_share) * is_newest
         return layout.pool(states, weights)  # (8)
 
     def _for_scoring(self, h: Tensor) -> Tensor:

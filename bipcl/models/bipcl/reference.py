@@ -15,15 +15,16 @@ from bipcl_kernels.perturb.reference import perturb
 from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 
-from ..base import Batch, Histories
+from ..base import Batch, Histories, Windows
 from .encoder import Block
 from .model import Bipcl
 
 
 class PlainBipcl(Bipcl):
-    def loss(self, batch: Batch, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
+    def loss(self, batch: Batch | Windows, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
         """Computes in the dtype of the weights."""
-        s, (histories, targets, negatives) = self.settings, batch
+        s = self.settings
+        histories, targets, negatives = _one_history_each(batch) if isinstance(batch, Windows) else batch
         structure = self._structure()
         item_h, _ = self._items(structure)
         user_h, _ = self._sequences(structure, histories)
@@ -60,7 +61,8 @@ class PlainBipcl(Bipcl):
         return h / h.norm(dim=-1, keepdim=True) if self.settings.cosine else h
 
     def _structure(self) -> Tensor:
-        return propagate(self.graph.to_torch(self.embeddings.dtype), self.embeddings, self.settings.hops)  # (3)
+        structure = propagate(self.graph.to_torch(self.embeddings.dtype), self.embeddings, self.settings.hops)  # (3)
+        return structure + self.own_shares * self.embeddings if self.settings.own_row else structure
 
     def _items(self, structure: Tensor) -> tuple[Tensor, Tensor]:
         return intent_fusion(structure, self.item_intents.prototypes, self.item_intents.gate_weight)  # (4–6)
@@ -69,18 +71,21 @@ class PlainBipcl(Bipcl):
         items, present = histories
         states = self._transformer(structure[items], present)  # (7)
         mean = (states * present[:, :, None]).sum(1) / present.sum(1, keepdim=True)
-        pooled = states[:, 0] / 2 + mean / 2  # (8)
+        pooled = states[:, 0] / 2 + mean / 2 if self.settings.pooling else states[:, 0]  # (8)
         return intent_fusion(pooled, self.user_intents.prototypes, self.user_intents.gate_weight)  # (9–11)
 
     def _transformer(self, x: Tensor, present: Tensor) -> Tensor:
         def dropout(x: Tensor) -> Tensor:
             return F.dropout(x, self.settings.dropout, self.training)
 
-        x = dropout(x + self.encoder.positions[: x.shape[1]])
+        x = dropout(x if self.encoder.positions is None else x + self.encoder.positions[: x.shape[1]])
         for block in cast(list[Block], self.encoder.blocks):
             attention_input = x if block.post_norm else block.attention_norm(x)
             q, k, v = block.qkv(attention_input).unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
-            mixed = F.scaled_dot_product_attention(q, k, v, present[:, None, None, :])
+            if block.log_slopes is None:
+                mixed = F.scaled_dot_product_attention(q, k, v, present[:, None, None, :])
+            else:
+                mixed = _causal_attention(q, k, v, present, block.log_slopes.exp())
             x = x + dropout(block.attention_out(mixed.transpose(1, 2).flatten(2)))
             if block.post_norm:
                 x = block.attention_norm(x)
@@ -88,3 +93,22 @@ class PlainBipcl(Bipcl):
             else:
                 x = x + dropout(block.narrow(F.relu(block.widen(block.feed_norm(x)))))
         return self.encoder.norm(x)
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, present: Tensor, slopes: Tensor) -> Tensor:
+    """Events are newest first. A head's first coordinate is spent on its slope."""
+    ages = torch.arange(q.shape[2], device=q.device)
+    distances = ages - ages[:, None]
+    logits = q[..., 1:] @ k[..., 1:].mT / q.shape[3] ** 0.5 - slopes[:, None, None] * distances
+    is_visible = (distances == 0) | ((distances > 0) & present[:, None, None, :])
+    return logits.masked_fill(~is_visible, -torch.inf).softmax(3) @ v
+
+
+def _one_history_each(windows: Windows) -> Batch:
+    """Every position of a window becomes a history of its own."""
+    lengths = windows.offsets.diff()
+    starts = windows.offsets[:-1].repeat_interleave(lengths)
+    stops = torch.arange(1, len(starts) + 1, device=starts.device)
+    return Batch(
+        Histories.ending_at(windows.items, starts, stops, int(lengths.max())), windows.targets, windows.negatives
+    )

@@ -6,13 +6,17 @@ from typing import Any, Literal
 
 from ...errors import InputError
 from ...settings import Settings, bounded
+from ..base import LogShape
 
 
 @dataclass(frozen=True)
 class BipclSettings(Settings):
     dim: int = bounded(64, 1)
+    causal: bool = False
     window: int = bounded(5, 1)
+    edges: int = bounded(0)
     hops: int = bounded(2)
+    own_row: float = bounded(0.0)
     intents: int = bounded(256, 1)
     prototype_scale: float = bounded(0.1)
     blocks: int = bounded(1)
@@ -49,21 +53,28 @@ PAPER_SETTINGS: dict[int, dict[str, Any]] = {
 }
 """What the paper sets for each of its data sets, by number of items."""
 
-DEFAULT_SETTINGS = {
-    "links": 128,
-    "cosine": True,
-    "temperature": 0.1,
-    "horizon": 5,
-    "negatives": 4,
-    "intents": 64,
-    "feed_forward": 64,
-    "dropout": 0.3,
-    "contrast_weight": 10.0,
-    "contrast_batch": 32,
-    "weight_decay": 0.1,
-    "patience": 8,
-    "least_gain": 0.005,
-}
+
+def default_settings(shape: LogShape) -> dict[str, Any]:
+    return {
+        "causal": True,
+        "links": 128,
+        "cosine": True,
+        "temperature": 0.1,
+        "horizon": 5 if shape.targets > 1.25 else 1,
+        "max_history": 32,
+        "batch_size": 2048,
+        "negatives": 0.5,
+        "intents": 64,
+        "feed_forward": 64,
+        "dropout": 0.3,
+        "edges": 64,
+        "contrast_weight": 10.0,
+        "contrast_batch": 64,
+        "weight_decay": 0.1,
+        "validate_every": 100,
+        "patience": 3,
+        "least_gain": 0.01,
+    }
 
 
 def paper_settings(n_items: int) -> dict[str, Any]:

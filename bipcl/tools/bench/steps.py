@@ -12,7 +12,7 @@ from ...data.sequences import Sequences
 from ...data.split import Split
 from ...evaluation.metrics import evaluate
 from ...models import MODELS
-from ...models.base import Histories, Model
+from ...models.base import Histories, LogShape, Model
 from ...scoring.baselines import PopularRanker
 from ...scoring.ranker import Ranking
 from ...scoring.scorer import Scorer
@@ -40,7 +40,7 @@ def bench_step(
 ) -> dict[str, Any]:
     """Run it in a process of its own: the peak memory is the process's, read before the plain version exists."""
     n_items, fast_type = len(split.events.item_ids), MODELS[model_name]
-    settings = fast_type.settings_type.of(fast_type.preset("paper", n_items))
+    settings = fast_type.settings_type.of(fast_type.preset_for("paper", LogShape.of(split.train, n_items)))
     model = fast_type(n_items, settings).to(device)
     prepare_seconds = seconds_of(lambda: model.prepare(split.train), device)
     step = _warmed(make_step(model, split.train), WARM_UP_STEPS + 2)

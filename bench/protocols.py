@@ -1,0 +1,92 @@
+"""Runs the default settings under the protocols of docs/accuracy.md that `bipcl sweep` does not cover.
+
+python bench/protocols.py last-event FILE    FILE has one `user item item …` line a user
+python bench/protocols.py next-month FILE    FILE is Online Retail's invoices
+python bench/protocols.py pass SIZE          one pass over a generated log, such as books or books-tenth
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from bipcl import Interactions, Recommender
+from bipcl.data.holdout import Holdout
+from bipcl.data.ids import positions_in
+from bipcl.evaluation.protocol import protocol_of
+from bipcl.evaluation.results import compare
+from bipcl.scoring.bonus_fit import counted_scorer
+from bipcl.tools.bench.logs import SIZES, generate_log
+from bipcl.tools.bench.measure import describe_machine, peak_process_bytes
+from bipcl.training.trainer import Trainer
+
+
+def last_event(path: str, model: Recommender) -> dict[str, Any]:
+    """Petrov et al.: train on all but each user's last event, remove seen items, and drop unseen targets."""
+    log = Interactions.read(path)
+    seconds = _fit(model, log.first(log.sequences.lengths - 1).to_frame())
+    fitted, lengths = model.fitted, log.sequences.lengths
+    test = Holdout.cut(log.sequences, lengths - 1, lengths).recoded(positions_in(fitted.item_ids, log.item_ids))
+    test = test.take(test.targets.lengths.nonzero()[0])
+    results = compare(fitted.scorer, fitted.learnt_events(), None, test, protocol_of(fitted, True, (10,)))
+    return _summary(dict(results), "ndcg@10", model) | {"seconds": seconds}
+
+
+def next_month(path: str, model: Recommender) -> dict[str, Any]:
+    """Without guests and returns, train on all but the last 30 days, and test returning customers on those."""
+    log = pd.read_csv(path, dtype={"StockCode": str}, parse_dates=["InvoiceDate"])
+    is_later = log.InvoiceDate >= log.InvoiceDate.max() - pd.Timedelta(days=30)
+    seconds = _fit(model, log[~is_later], item="StockCode", time="InvoiceDate", where="Quantity>0")
+    results = model.evaluate(log[is_later])
+    reported = {"reported": model.metrics["verdict"], "verdict": results["verdict"]}
+    return _summary(results, "recall@20", model) | reported | {"seconds": seconds}
+
+
+def one_pass(size: str, model: Recommender) -> dict[str, Any]:
+    """The graph, the counts and as many steps as there are targets for, without validation."""
+    log, started = generate_log(SIZES[size]), time.perf_counter()
+    settings = model.recipe.settings_for(log)
+    trainer = Trainer(model.recipe.new_model(settings, len(log.item_ids)), log.sequences, show_progress=False)
+    scorer = counted_scorer(trainer.average, log)
+    prepare_seconds = time.perf_counter() - started
+    trainer.run_for((len(log) - len(log.user_ids)) // settings.batch_size, "pass")
+    assert scorer.bonus is not None
+    return {
+        "events": len(log),
+        "steps": trainer.progress.steps,
+        "prepare_seconds": prepare_seconds,
+        "seconds": time.perf_counter() - started,
+        "gib": peak_process_bytes() / 2**30,
+    }
+
+
+def _fit(model: Recommender, log: pd.DataFrame, **reading: Any) -> float:
+    started = time.perf_counter()
+    model.fit(log, **reading)
+    return time.perf_counter() - started
+
+
+def _summary(results: dict[str, Any], metric: str, model: Recommender) -> dict[str, Any]:
+    rankers = {"both": results, **results["alone"], **results["baselines"]}
+    values = {name: of["test"][metric] for name, of in rankers.items()}
+    return {"metric": metric, "values": values, "steps": model.metrics["steps"], "best_step": model.metrics["best_step"]}
+
+
+def main() -> None:
+    protocols = {"last-event": last_event, "next-month": next_month, "pass": one_pass}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("protocol", choices=protocols)
+    parser.add_argument("data")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    run = {"protocol": arguments.protocol, "data": Path(arguments.data).name.partition(".")[0], "seed": arguments.seed}
+    run |= protocols[arguments.protocol](arguments.data, Recommender(seed=arguments.seed, device="cpu"))
+    print(json.dumps(run | {"hardware": describe_machine(torch.device("cpu"))["hardware"]}))
+
+
+if __name__ == "__main__":
+    main()

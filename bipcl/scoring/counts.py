@@ -1,0 +1,106 @@
+"""All that the score counts from the training events: links between items, and how popular each has been."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from ..data.interactions import Interactions
+from ..data.sequences import Sequences
+from ..data.sparse import by_chunks, entry_rows, largest, normalized, pair_counts, values_at
+
+LINKS = ("next", "after", "before", "walk", "together", "same")
+"""The kinds of link from an item to another. The last is its link to itself."""
+POPULARITIES = ("overall", "lateness", "newest", "newer", "new")
+
+WINDOW = int(os.environ.get("WINDOW", 15))
+FALL = 0.7
+"""A pair of events at distance d within the window counts `d ** -FALL`."""
+BACKWARD = float(os.environ.get("BACKWARD", 0.3))
+"""For the walk: what an item that came before counts, against one that came after."""
+SECOND_STEP = 0.7
+"""The chance that the walk takes a second step."""
+BRANCHES = int(os.environ.get("BRANCHES", 32))
+"""A walk of two steps follows only this many of each item's likeliest edges."""
+FAINT = float(os.environ.get("FAINT", 3e-4))
+"""Chances well below this add next to nothing to a score."""
+LOOSE = 3e-3
+"""Likewise for how often two items occur together, over the geometric mean of how often each occurs with any."""
+HALF_LIVES = (0.02, 0.08, 0.32)
+"""Of recent popularity, as shares of the log's events."""
+
+
+class Counts(NamedTuple):
+    targets: Tensor
+    """int32 [items, 1 + links]: each item itself, and then those that its walk most often reaches."""
+    strengths: Tensor
+    """fp16 [items, 1 + links, LINKS], none below 0. Spare places have only zeros."""
+    popularities: Tensor
+    """[items, POPULARITIES]."""
+
+
+def count_events(train: Interactions, links: int) -> Counts:
+    n_items = len(train.item_ids)
+    targets, strengths = _links(train.sequences, n_items, min(links, n_items))
+    return Counts(*map(torch.from_numpy, (targets, strengths, _popularities(train))))
+
+
+def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    direct = pair_counts(train, n_items, [1])
+    after = pair_counts(train, n_items, [distance**-FALL for distance in range(1, WINDOW + 1)])
+    before = after.T.tocsr()
+    roots = np.sqrt(after.sum(1) + before.sum(1)).clip(min=1e-3)
+
+    def first_step(rows: slice) -> csr_array:
+        return normalized(after[rows] + BACKWARD * before[rows])
+
+    def link(rows: slice) -> None:
+        chances = (1 - SECOND_STEP) * first_step(rows) + SECOND_STEP * branches[rows] @ branches
+        chances.data[chances.indices == entry_rows(chances) + rows.start] = 0
+        chances.eliminate_zeros()
+        walk = largest(chances, count)
+        sources, ends = entry_rows(walk), walk.indices
+        found = {
+            name: values_at(x[rows], sources, ends)
+            for name, x in (("next", direct), ("after", after), ("before", before))
+        }
+        found["walk"] = walk.data / FAINT
+        found["together"] = (found["after"] + found["before"]) / (roots[rows][sources] * roots[ends] * LOOSE)
+        is_link = np.arange(count) < np.diff(walk.indptr)[:, None]
+        targets[rows, 1:][is_link] = ends
+        strengths[rows, 1:, :-1][is_link] = np.log1p(np.stack([found[name] for name in LINKS[:-1]], axis=1))
+
+    branches = scipy.sparse.vstack(by_chunks(n_items, lambda rows: largest(first_step(rows), BRANCHES)), format="csr")
+    targets = np.repeat(np.arange(n_items, dtype=np.int32)[:, None], 1 + count, axis=1)
+    strengths = np.zeros((n_items, 1 + count, len(LINKS)), np.float16)
+    strengths[:, 0, -1] = 1
+    by_chunks(n_items, link)
+    return targets, strengths
+
+
+def _popularities(train: Interactions) -> np.ndarray:
+    """Logarithms of the item's count, and of how much of that is recent. Each has the mean 0.
+
+    Lateness is the share of an item's events that are some user's newest, which needs no clock.
+    """
+    sequences, n_items = train.sequences, len(train.item_ids)
+    overall = np.bincount(sequences.items, minlength=n_items)
+
+    def share(weights: np.ndarray) -> np.ndarray:
+        # An item with few events is taken to be nearly average.
+        usual = weights.mean()
+        return np.log((np.bincount(sequences.items, weights, n_items) + 1) / (usual * overall + 1))
+
+    ages = np.repeat(sequences.offsets[1:], sequences.lengths) - 1 - np.arange(len(sequences.items))
+    columns = [np.log1p(overall), share(float(os.environ.get("LATE", 0.5)) ** ages)]
+    if (moments := train.shared_clock()) is None:
+        columns += [np.zeros(n_items)] * len(HALF_LIVES)
+    else:
+        newer_share = 1 - np.searchsorted(np.sort(moments), moments, "right") / len(moments)
+        columns += [share(0.5 ** (newer_share / half_life)) for half_life in HALF_LIVES]
+    popularities = np.stack(columns, axis=1)
+    return (popularities - popularities.mean(0)).astype(np.float32)
