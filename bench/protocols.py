@@ -73,7 +73,12 @@ def _fit(model: Recommender, log: pd.DataFrame, **reading: Any) -> float:
 def _summary(results: dict[str, Any], metric: str, model: Recommender) -> dict[str, Any]:
     rankers = {"both": results, **results["alone"], **results["baselines"]}
     values = {name: of["test"][metric] for name, of in rankers.items()}
-    return {"metric": metric, "values": values, "steps": model.metrics["steps"], "best_step": model.metrics["best_step"]}
+    return {
+        "metric": metric,
+        "values": values,
+        "steps": model.metrics["steps"],
+        "best_step": model.metrics["best_step"],
+    }
 
 
 def main() -> None:

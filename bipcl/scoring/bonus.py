@@ -8,7 +8,6 @@ this week. So the score has three kinds of term, whose weights are fitted on val
 - Popularity: each item gains or loses the same for all users.
 """
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from ..settings import Settings
 from .counts import LINKS, POPULARITIES, Counts
 
 REPEATS = ("seen", "count", "length", "lately", "popular")
-HALF_LIFE = float(os.environ.get("HL", 64))
+HALF_LIFE = 64
 """In events, for how lately an item has occurred."""
 
 

@@ -3,8 +3,6 @@
 Training events cannot teach them, since there every target is among its own history's links.
 """
 
-import os
-
 import numpy as np
 import scipy.linalg
 import scipy.optimize
@@ -21,13 +19,13 @@ from .bonus import REPEATS, Bonus, Events, Weights
 from .counts import LINKS, POPULARITIES, Counts, count_events
 from .scorer import Scorer
 
-USERS = int(os.environ.get("USERS", 12_000))
+USERS = 12_000
 EVENTS = 150_000
 """The most users, and the most of their recent events, that a fit looks at."""
-CANDIDATES = int(os.environ.get("CAND", 100))
+CANDIDATES = 100
 AGE_GROUPS = (0, 1, 2, 3, 5, 8, 16, 32, 64)
 """Where each group of ages begins. The events of one group share their links' weights."""
-DOUBT = float(os.environ.get("DOUBT", 30))
+DOUBT = 10
 """How strongly a weight is held to the first guess, in users, for a feature with a spread of 1."""
 LEAST_NETWORK = 0.02
 """The dot product keeps at least this weight, per standard deviation, since the others are given relative to it."""
@@ -51,13 +49,11 @@ def counted_scorer(model: Model, train: Interactions) -> Scorer:
 
 
 def _first_guess(lags: int) -> Weights:
-    """It needs only to bring likely items among the candidates."""
+    """It needs only to bring likely items among the candidates. The scales stay: a long history's links count less."""
     shares, links, repeats = 0.85 ** torch.arange(lags), torch.zeros(lags, len(LINKS)), torch.zeros(len(REPEATS))
     links[:, LINKS.index("walk")] = shares
     repeats[[REPEATS.index("seen"), REPEATS.index("count")]] = 2.0
-    return Weights(
-        links, shares.cumsum(0) ** -float(os.environ.get("GAMMA", 0.5)), repeats, torch.zeros(len(POPULARITIES))
-    )
+    return Weights(links, shares.cumsum(0).rsqrt(), repeats, torch.zeros(len(POPULARITIES)))
 
 
 @torch.no_grad()
@@ -103,7 +99,7 @@ def _fit(scorer: Scorer, valid: Holdout, filter_seen: bool, guess: Weights, spre
     prior = torch.cat([group_means.flatten(), guess.repeats, guess.popularities]).cpu()
     # Links between items never count against one, so that an index's nearest items and the bonus's hold the best.
     least = torch.full_like(prior, -torch.inf)
-    least[: group_means.numel()].view_as(group_means)[:, : LINKS.index("same")] = float(os.environ.get("LEAST", 0))
+    least[: group_means.numel()].view_as(group_means)[:, : LINKS.index("same")] = 0
     if spread:
         users = scorer.user_vectors(histories)
         dots = (scorer.model.item_vectors[items] @ users.mT).amax(2, keepdim=True) / spread

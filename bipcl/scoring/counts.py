@@ -1,6 +1,5 @@
 """All that the score counts from the training events: links between items, and how popular each has been."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -17,16 +16,16 @@ LINKS = ("next", "after", "before", "walk", "together", "same")
 """The kinds of link from an item to another. The last is its link to itself."""
 POPULARITIES = ("overall", "lateness", "newest", "newer", "new")
 
-WINDOW = int(os.environ.get("WINDOW", 15))
+WINDOW = 15
 FALL = 0.7
 """A pair of events at distance d within the window counts `d ** -FALL`."""
-BACKWARD = float(os.environ.get("BACKWARD", 0.3))
+BACKWARD = 0.3
 """For the walk: what an item that came before counts, against one that came after."""
 SECOND_STEP = 0.7
 """The chance that the walk takes a second step."""
-BRANCHES = int(os.environ.get("BRANCHES", 32))
+BRANCHES = 32
 """A walk of two steps follows only this many of each item's likeliest edges."""
-FAINT = float(os.environ.get("FAINT", 3e-4))
+FAINT = 3e-4
 """Chances well below this add next to nothing to a score."""
 LOOSE = 3e-3
 """Likewise for how often two items occur together, over the geometric mean of how often each occurs with any."""
@@ -85,7 +84,7 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
 def _popularities(train: Interactions) -> np.ndarray:
     """Logarithms of the item's count, and of how much of that is recent. Each has the mean 0.
 
-    Lateness is the share of an item's events that are some user's newest, which needs no clock.
+    Lateness is how near the end of their users' histories an item's events are, which needs no clock.
     """
     sequences, n_items = train.sequences, len(train.item_ids)
     overall = np.bincount(sequences.items, minlength=n_items)
@@ -96,7 +95,7 @@ def _popularities(train: Interactions) -> np.ndarray:
         return np.log((np.bincount(sequences.items, weights, n_items) + 1) / (usual * overall + 1))
 
     ages = np.repeat(sequences.offsets[1:], sequences.lengths) - 1 - np.arange(len(sequences.items))
-    columns = [np.log1p(overall), share(float(os.environ.get("LATE", 0.5)) ** ages)]
+    columns = [np.log1p(overall), share(0.5**ages)]
     if (moments := train.shared_clock()) is None:
         columns += [np.zeros(n_items)] * len(HALF_LIVES)
     else:

@@ -22,7 +22,7 @@ from .recipe import Recipe
 from .recorder import Recorder, recording
 from .trainer import Trainer
 
-VALIDATION_USERS, VALIDATION_EVENTS = 5000, 200_000
+VALIDATION_USERS, VALIDATION_EVENTS = 5000, 400_000
 """Early stopping looks at no more users, and encodes no more events, than this. Reported metrics use all."""
 
 OF_MODEL_BEFORE_REFIT = (

@@ -170,7 +170,9 @@ class Bipcl(Model):
             return structure
         if rows is None:
             return structure.addcmul(embeddings, self.own_shares)
-        return structure.addcmul(embeddings.index_select(0, rows), self.own_shares.index_select(0, rows).to(embeddings.dtype))
+        return structure.addcmul(
+            embeddings.index_select(0, rows), self.own_shares.index_select(0, rows).to(embeddings.dtype)
+        )
 
     def _views_of_rows(self, table: Tensor, embeddings: Tensor, rows: Tensor, noise: Tensor | None) -> list[Tensor]:
         s = self.settings

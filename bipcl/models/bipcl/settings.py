@@ -54,27 +54,58 @@ PAPER_SETTINGS: dict[int, dict[str, Any]] = {
 """What the paper sets for each of its data sets, by number of items."""
 
 
+DEFAULT_SETTINGS = {
+    "causal": True,
+    "edges": 64,
+    "intents": 64,
+    "feed_forward": 64,
+    "dropout": 0.3,
+    "cosine": True,
+    "temperature": 0.1,
+    "contrast_weight": 10.0,
+    "contrast_batch": 64,
+    "weight_decay": 0.1,
+    "patience": 4,
+    "least_gain": 0.01,
+}
+"""For a sparse log, in which an item must borrow from its neighbours."""
+
+OWN_ROW_EVENTS, DENSE_EVENTS = 40, 100
+"""From so many events an item on average, items get a row of their own, and then DENSE_SETTINGS hold."""
+
+DENSE_SETTINGS = {
+    "dim": 128,
+    "edges": 32,
+    "hops": 1,
+    "blocks": 2,
+    "feed_forward": 256,
+    "dropout": 0.2,
+    "pooling": False,
+    "temperature": 0.05,
+    "learning_rate": 0.004,
+    "averaging": 0.997,
+    "least_gain": 0.004,
+}
+LEAST_DENSE_LOG = 200_000
+"""Fewer events do not pay for the larger network."""
+
+
 def default_settings(shape: LogShape) -> dict[str, Any]:
-    return {
-        "causal": True,
-        "links": 128,
-        "cosine": True,
-        "temperature": 0.1,
+    density = shape.events / shape.items
+    is_dense = density >= DENSE_EVENTS and shape.events >= LEAST_DENSE_LOG
+    # A step pays for the whole graph and table. With a batch in proportion to those, a pass costs what its events do.
+    batch_size = min(max(shape.items // 16, 2048), 32_768, max(shape.events // 8, 256)) // 64 * 64
+    n_negatives = min(2048 if is_dense or shape.items > 30_000 else 1024, 4 * shape.items)
+    derived = {
+        "max_history": min(max(2 ** math.ceil(math.log2(shape.history)), 32), 128),
+        "batch_size": batch_size,
+        "negatives": round(max(n_negatives / batch_size, 0.01), 3),
         "horizon": 5 if shape.targets > 1.25 else 1,
-        "max_history": 32,
-        "batch_size": 2048,
-        "negatives": 0.5,
-        "intents": 64,
-        "feed_forward": 64,
-        "dropout": 0.3,
-        "edges": 64,
-        "contrast_weight": 10.0,
-        "contrast_batch": 64,
-        "weight_decay": 0.1,
-        "validate_every": 100,
-        "patience": 3,
-        "least_gain": 0.01,
+        "links": 256 if shape.items <= 30_000 else 96,
+        "own_row": 100.0 if density >= OWN_ROW_EVENTS else 0.0,
+        "validate_every": min(max(round(shape.events // batch_size, -2), 100), 1000),
     }
+    return DEFAULT_SETTINGS | (DENSE_SETTINGS if is_dense else {}) | derived
 
 
 def paper_settings(n_items: int) -> dict[str, Any]:
