@@ -3,7 +3,7 @@
 A vector of a few dozen numbers cannot remember which items followed which, nor which a user has had, nor what sells
 this week. So the score has three kinds of term, whose weights are fitted on validation.
 
-- Links: each of the last `lags` events adds to the items that its item links to, by the link's kind and the event's age.
+- Links: each of the last `lags` events adds to the items that it links to, by the link's kind and the event's age.
 - Repeats: the history's own items gain or lose, by how often and how lately they occur in it.
 - Popularity: each item gains or loses the same for all users.
 """
@@ -24,7 +24,7 @@ HALF_LIFE = 64
 
 
 class Events(NamedTuple):
-    """Some histories' events, in any order. Each field is [events]."""
+    """Some histories' events. Each field is [events]."""
 
     owners: Tensor
     items: Tensor
@@ -35,7 +35,7 @@ class Events(NamedTuple):
 
     @classmethod
     def of(cls, histories: Sequences, most: int, device: torch.device) -> "Events":
-        """The newest `most` of each history."""
+        """The newest `most` of each history, oldest first."""
         lengths = histories.lengths.clip(max=most)
         kept = (
             histories.take(np.arange(len(histories)), histories.lengths - lengths)
@@ -87,7 +87,7 @@ class Bonus:
         """Items and what they gain, both [events, 1 + links]. No event is older than `lags`."""
         strengths = self.counts.strengths.index_select(0, events.items).float()
         weights = self.weights.links.index_select(0, events.ages) * self.link_scales(events)[:, None]
-        return self.counts.targets.index_select(0, events.items), (strengths @ weights[:, :, None])[:, :, 0]
+        return self.counts.targets.index_select(0, events.items), (weights[:, None] @ strengths)[:, 0]
 
     def link_scales(self, events: Events) -> Tensor:
         return self.weights.scales.index_select(0, (events.lengths - 1).clamp(min=0)) * (events.ages < events.lengths)
@@ -111,12 +111,20 @@ class Bonus:
         return torch.stack(features, dim=1) * (is_real / count)[:, None]
 
     def terms(self, histories: Sequences) -> tuple[Tensor, Tensor, Tensor]:
-        """The links and repeats, as `topk_scores` adds them."""
-        device = self.counts.targets.device
-        recent, record = (Events.of(histories, most, device) for most in (self.settings.lags, self.settings.repeats))
+        """The links and repeats as `topk_scores` adds them: owners [rows], and items and gains [rows, 1 + links]."""
+        device, width = self.counts.targets.device, self.counts.targets.shape[1]
+        recent = Events.of(histories, self.settings.lags, device)
+        is_same = self.settings.lags <= self.settings.repeats and histories.lengths.max() <= self.settings.lags
+        record = recent if is_same else Events.of(histories, self.settings.repeats, device)
         targets, gains = self.link_gains(recent)
-        return (
-            torch.cat([recent.owners[:, None].expand_as(targets).flatten(), record.owners]),
-            torch.cat([targets.flatten(), record.items.int()]),
-            torch.cat([gains.flatten(), self.repeat_gains(record)]),
-        )
+        if is_same:  # An event's first link is to its own item.
+            gains[:, 0] += self.repeat_gains(record)
+            return recent.owners, targets, gains
+
+        # Each history's repeats fill rows of their own. Events come oldest first, so a row ends at a round age.
+        ends_row = record.ages % width == 0
+        places = ends_row.cumsum(0) - ends_row.long(), record.ages % width
+        owners = record.owners[ends_row]
+        own_items = targets.new_zeros(len(owners), width).index_put_(places, record.items.int())
+        own_gains = gains.new_zeros(len(owners), width).index_put_(places, self.repeat_gains(record))
+        return torch.cat([recent.owners, owners]), torch.cat([targets, own_items]), torch.cat([gains, own_gains])

@@ -126,7 +126,7 @@ def _count_features(bonus: Bonus, histories: Sequences, items: Tensor, groups: T
         recent = Events.of(histories.take(rows), bonus.settings.lags, device)
         found = slots[recent.owners[:, None] * n_items + bonus.counts.targets.index_select(0, recent.items)]
         events, places = (found >= 0).nonzero(as_tuple=True)
-        strengths = bonus.counts.strengths[recent.items[events], places] * bonus.link_scales(recent)[events, None]
+        strengths = bonus.counts.strengths[recent.items[events], :, places] * bonus.link_scales(recent)[events, None]
         links = strengths.new_zeros(len(keys) * n_groups, len(LINKS))
         links.index_add_(0, found[events, places] * n_groups + groups[recent.ages[events]], strengths)
 

@@ -37,7 +37,7 @@ class Counts(NamedTuple):
     targets: Tensor
     """int32 [items, 1 + links]: each item itself, and then those that its walk most often reaches."""
     strengths: Tensor
-    """fp16 [items, 1 + links, LINKS], none below 0. Spare places have only zeros."""
+    """fp16 [items, LINKS, 1 + links], none below 0. Spare places have only zeros."""
     popularities: Tensor
     """[items, POPULARITIES]."""
 
@@ -71,12 +71,12 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
         found["together"] = (found["after"] + found["before"]) / (roots[rows][sources] * roots[ends] * LOOSE)
         is_link = np.arange(count) < np.diff(walk.indptr)[:, None]
         targets[rows, 1:][is_link] = ends
-        strengths[rows, 1:, :-1][is_link] = np.log1p(np.stack([found[name] for name in LINKS[:-1]], axis=1))
+        strengths[rows, :-1, 1:].swapaxes(1, 2)[is_link] = np.log1p(np.stack([found[name] for name in LINKS[:-1]], axis=1))
 
     branches = scipy.sparse.vstack(by_chunks(n_items, lambda rows: largest(first_step(rows), BRANCHES)), format="csr")
     targets = np.repeat(np.arange(n_items, dtype=np.int32)[:, None], 1 + count, axis=1)
-    strengths = np.zeros((n_items, 1 + count, len(LINKS)), np.float16)
-    strengths[:, 0, -1] = 1
+    strengths = np.zeros((n_items, len(LINKS), 1 + count), np.float16)
+    strengths[:, -1, 0] = 1
     by_chunks(n_items, link)
     return targets, strengths
 

@@ -19,7 +19,7 @@ from .ranker import Ranker, Ranking, concatenated, places_in
 
 ENCODED_PLACES = 1 << 14
 """How many places of history are encoded at a time."""
-RANKED_PLACES = 1 << 14
+RANKED_PLACES = 1 << 12
 """How many are ranked at a time, which bounds the memory of their bonus."""
 
 
@@ -99,7 +99,7 @@ class Scorer(Ranker):
         if candidates is not None:
             places = places_in(candidates, len(vectors))
             vectors, histories = vectors[self._tensor(candidates)], histories.recoded(places)
-            terms = terms and _among(terms, self._tensor(places))
+            terms = _among(terms, self._tensor(places)) if terms and len(candidates) else None
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
         lists = [bk.topk_scores(one, vectors, k, exclude=seen, add=terms) for one in self.extended(users).unbind(1)]
         scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
@@ -120,7 +120,7 @@ def _in_chunks(histories: Sequences, most_events: int, places: int) -> list[Sequ
 def _among(terms: tuple[Tensor, Tensor, Tensor], places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     owners, items, gains = terms
     items = places[items]
-    return owners[items >= 0], items[items >= 0], gains[items >= 0]
+    return owners, items.clamp(min=0), gains * (items >= 0)
 
 
 def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

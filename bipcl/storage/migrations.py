@@ -70,8 +70,8 @@ def _bonus_2_to_3(bonus: dict[str, Tensor], lags: int) -> dict[str, Tensor]:
     """It had only the walk's links and three weights. An event's share fell by 0.85, and the shares summed to 1."""
     (link, repeat, recent), (n_items, n_links) = bonus["weights"], bonus["targets"].shape
     walk, same, n_kinds = 3, 5, 6
-    strengths = torch.zeros(n_items, 1 + n_links, n_kinds, dtype=torch.float16)
-    strengths[:, 1:, walk], strengths[:, 0, same] = bonus["strengths"], 1
+    strengths = torch.zeros(n_items, n_kinds, 1 + n_links, dtype=torch.float16)
+    strengths[:, walk, 1:], strengths[:, same, 0] = bonus["strengths"], 1
     targets = torch.cat([torch.arange(n_items, dtype=torch.int32)[:, None], bonus["targets"]], dim=1)
     shares, links = 0.85 ** torch.arange(lags), torch.zeros(lags, n_kinds)
     links[:, walk], links[:, same] = link * shares, recent * shares

@@ -18,7 +18,7 @@ from .trainer import Trainer
 
 
 def catch_up(
-    recipe: Recipe, old: Fitted, events: Interactions, steps: int | None, title: str, show_progress: bool
+    recipe: Recipe, old: Fitted, events: Interactions, steps: int, title: str, show_progress: bool
 ) -> tuple[Fitted, dict[str, Any]]:
     """On all of `events`, from the old weights. Returns the model, with its old metrics, and this run's description."""
     events = events.in_catalogue(catalogue_of(events.sequences, events.item_ids))
@@ -26,7 +26,7 @@ def catch_up(
         model = recipe.new_model(old.settings, len(events.item_ids))
         _inherit_weights(model, events.item_ids, old)
         trainer = Trainer(model, events.sequences, show_progress)
-        trainer.run_for(steps or _default_steps(old), title)
+        trainer.run_for(steps, title)
     scorer = counted_scorer(trainer.average, events)
     if old.scorer.bonus and old.scorer.weights_alone:
         scorer = scorer.with_weights(old.scorer.bonus.weights, old.scorer.weights_alone)
@@ -57,6 +57,7 @@ def _inherit_weights(model: Model, item_ids: pd.Index, old: Fitted) -> None:
             weight.copy_(previous)
 
 
-def _default_steps(fitted: Fitted) -> int:
+def share_of_training(fitted: Fitted, share: float) -> int:
+    """In steps, and at least one round of validation's."""
     settings = fitted.settings
-    return min(settings.max_steps, max(settings.validate_every, fitted.metrics["best_step"] // 10))
+    return min(settings.max_steps, max(settings.validate_every, int(share * fitted.metrics["best_step"])))

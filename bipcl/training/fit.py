@@ -16,7 +16,7 @@ from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from ..settings import Settings
 from ..storage.run_folder import RunFolder
-from .catch_up import catch_up, describe_data, describe_run
+from .catch_up import catch_up, describe_data, describe_run, share_of_training
 from .plan import Plan, plan_run
 from .recipe import Recipe
 from .recorder import Recorder, recording
@@ -90,7 +90,9 @@ def _evaluate(plan: Plan, scorer: Scorer, run: dict[str, Any]) -> Fitted:
 
 
 def _learn_held_out_events(plan: Plan, fitted: Fitted, show_progress: bool) -> Fitted:
-    fitted, run = catch_up(plan.recipe, fitted, plan.events, None, "refitting", show_progress)
+    held_out = 1 - fitted.learnt_counts.sum() / len(plan.events)
+    steps = share_of_training(fitted, min(max(2 * held_out, 0.1), 0.5))
+    fitted, run = catch_up(plan.recipe, fitted, plan.events, steps, "refitting", show_progress)
     refit = {"refit_steps": run["steps"], "figures_of": OF_MODEL_BEFORE_REFIT}
     return dataclasses.replace(fitted, metrics=fitted.metrics | refit)
 

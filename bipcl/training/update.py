@@ -9,7 +9,7 @@ from ..data.merging import Changes, Merge, merge, pair_hashes
 from ..data.sequences import Integers, occurrences
 from ..evaluation.protocol import evaluate_later, protocol_of
 from ..scoring.fitted import Fitted
-from .catch_up import catch_up, describe_data
+from .catch_up import catch_up, describe_data, share_of_training
 from .memory import check_memory
 from .recipe import Recipe
 
@@ -39,7 +39,7 @@ def update(
         "split": "later",
         "held_out": NOTHING_HELD_OUT,
     }
-    fitted, run = catch_up(recipe, old, merged.events, steps, "updating", show_progress)
+    fitted, run = catch_up(recipe, old, merged.events, steps or share_of_training(old, 0.1), "updating", show_progress)
     metrics = results | run
     metrics |= {
         "update": record | {"steps": run["steps"]},

@@ -21,7 +21,7 @@ TRAIN = Interactions(range(8), range(20), sequences(*WALKS))  # Item 19 has no e
 
 def as_dense(found):
     dense = np.zeros((20, 20, len(LINKS)))
-    np.add.at(dense, (np.arange(20)[:, None], found.targets.numpy()), found.strengths.float().numpy())
+    np.add.at(dense, (np.arange(20)[:, None], found.targets.numpy()), found.strengths.mT.float().numpy())
     return dense
 
 
@@ -53,12 +53,13 @@ def test_popularity_knows_what_is_recent():
     assert last[POPULARITIES.index("lateness")] > 0 > first[POPULARITIES.index("lateness")]
 
 
-def test_bonus_follows_its_formula():
-    found, lags, repeats = count_events(TRAIN, 5), 3, 6
+@pytest.mark.parametrize(("lags", "repeats"), [(3, 7), (9, 99)])
+def test_bonus_follows_its_formula(lags, repeats):
+    found = count_events(TRAIN, 3)
     weights = Weights(torch.randn(lags, len(LINKS)), torch.rand(lags), torch.randn(len(REPEATS)), torch.zeros(5))
     histories = [[4], [4, 2], [7, 1, 4, 1, 1, 2, 4, 3]]
     owners, items, gains = Bonus(found, weights, Settings(lags=lags, repeats=repeats)).terms(sequences(*histories))
-    actual = torch.zeros(3, 20).index_put_((owners, items), gains, accumulate=True)
+    actual = torch.zeros(3, 20).index_put_((owners[:, None], items), gains, accumulate=True)
     for history, scores in zip(histories, actual, strict=True):
         recent, record = history[::-1][:lags], np.array(history[::-1][:repeats])
         expected = sum(as_dense(found)[item] @ weights.links[age].numpy() for age, item in enumerate(recent))

@@ -56,7 +56,7 @@ PAPER_SETTINGS: dict[int, dict[str, Any]] = {
 
 DEFAULT_SETTINGS = {
     "causal": True,
-    "edges": 64,
+    "edges": 32,
     "intents": 64,
     "feed_forward": 64,
     "dropout": 0.3,
@@ -75,7 +75,6 @@ OWN_ROW_EVENTS, DENSE_EVENTS = 40, 100
 
 DENSE_SETTINGS = {
     "dim": 128,
-    "edges": 32,
     "hops": 1,
     "blocks": 2,
     "feed_forward": 256,
