@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Every run behind docs/accuracy.md. It takes hours on two cores.
-#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON
+#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON BEAUTY_SEQUENCES MOVIELENS_1M INVOICES
 # The peers' environments need `rectools[torch]`, and `recbole` with `numpy<2`.
 set -euo pipefail
 results=$(dirname "$0")/results/accuracy
@@ -22,14 +22,20 @@ peer() {
         sed "s/\"events.txt\"/\"games\"/" >> "$results/peers.jsonl"
 }
 
-rm -f "$results/peers.jsonl"
+protocol() { python "$(dirname "$0")/protocols.py" "$@" >> "$results/protocols.jsonl"; }
+
+rm -f "$results/peers.jsonl" "$results/protocols.jsonl"
+for seed in 0 1 2; do
+    protocol last-event "$6" --seed $seed
+    protocol next-month "$8" --seed $seed
+done
+protocol last-event "$7"
+protocol pass books-tenth
+protocol pass books
 cosine='"loss": "sampled_softmax", "n_negatives": 128, "lightning_module_kwargs": {"logits_t": 0.1},
     "similarity_module_kwargs": {"distance": "cosine"}'
 for data in beauty yelp; do
     sweep default $data --seeds 3
-    sweep links $data --vary links=128,0
-    sweep horizon $data --vary horizon=1
-    sweep cosine $data --vary cosine=false --set temperature=1
     sweep paper $data --preset paper --seeds 3
     sweep ablations $data --preset paper --ablations
     OMP_NUM_THREADS=1 bipcl train "${paths[$data]}" --device cpu --out "$runs/run-$data" --overwrite
@@ -43,10 +49,10 @@ peer "$rectools" rectools HSTU beauty "{\"lr\": 0.01, \"dropout_rate\": 0.5, \"n
 peer "$rectools" rectools SASRec yelp "{\"lr\": 0.01, \"dropout_rate\": 0.5, \"n_blocks\": 1, \"n_heads\": 2, $cosine}"
 
 peer "$recbole" recbole GRU4Rec beauty {}
-sweep links games --vary links=128,0
+sweep default games
 for data in games beauty; do
     seeds=$([[ $data == games ]] && echo 2 || echo 1)
-    sweep dsie $data --model dsie --vary links=128,0 --seeds "$seeds"
+    sweep dsie $data --model dsie
     sweep dsie-ablations $data --model dsie --preset paper --ablations --seeds "$seeds"
     peer "$rectools" rectools popular $data {}
     for model in SINE GRU4Rec; do

@@ -36,8 +36,12 @@ def peers(data: str, models: tuple[str, ...]) -> list[dict[str, Any]]:
 
 
 def own_curve(data: str) -> list[tuple[float, float]]:
+    """Of the network alone. As for the peers, the time leaves out validation."""
     run = json.loads((RESULTS / f"run-{data}.json").read_text())
-    return [(run["prepare_seconds"] + point["seconds"], point["recall"]) for point in run["curve"]]
+    return [
+        (run["prepare_seconds"] + point["seconds"] - point["validation_seconds"], point["recall"])
+        for point in run["curve"]
+    ]
 
 
 def cell(row: dict[str, Any], name: str, sign: str = "") -> str:
@@ -48,6 +52,57 @@ def peer_cell(figures: dict[str, Any], name: str) -> str:
     return f"{figures[name]:.4f} ±{figures['intervals'][name]:.3f}"
 
 
+def halves(heading: str, run: dict[str, Any], names: tuple[str, ...]) -> Rows:
+    return [
+        {heading: f"… its {half} alone"} | {name: f"{run[f'test {name}, {half} alone']:.4f}" for name in names}
+        for half in ("network", "counts")
+    ]
+
+
+def protocol_runs(protocol: str) -> dict[str, list[dict[str, Any]]]:
+    runs = [json.loads(line) for line in (RESULTS / "protocols.jsonl").read_text().splitlines()]
+    runs = [run for run in runs if run["protocol"] == protocol]
+    return {run["data"]: [other for other in runs if other["data"] == run["data"]] for run in runs}
+
+
+def protocols() -> Rows:
+    rows = []
+    for title, protocol, data, elsewhere in (
+        ("Last event, Beauty", "last-event", "beauty", "0.0635"),
+        ("Last event, MovieLens 1M", "last-event", "movielens-1m", "0.1815"),
+        ("A shop's next 30 days", "next-month", "invoices", "–"),
+    ):
+        runs = protocol_runs(protocol)[data]
+        means = pd.DataFrame([run["values"] for run in runs]).mean()
+        baseline = means.drop(["both", "network", "counts"]).idxmax()
+        rows.append(
+            {
+                "": f"{title}, {runs[0]['metric']}",
+                "default": f"{means['both']:.4f}",
+                "network alone": f"{means['network']:.4f}",
+                "counts alone": f"{means['counts']:.4f}",
+                "best baseline": f"{means[baseline]:.4f}, {baseline}",
+                "best published": elsewhere,
+                "seeds": str(len(runs)),
+                "a run": f"{sum(run['seconds'] for run in runs) / len(runs):.0f} s",
+            }
+        )
+    return rows
+
+
+def passes() -> Rows:
+    return [
+        {
+            "generated log": data,
+            "events": f"{run['events']:,}",
+            "graph and counts": f"{run['prepare_seconds']:.0f} s",
+            "with one pass": f"{run['seconds']:.0f} s",
+            "peak memory": f"{run['gib']:.1f} GiB",
+        }
+        for data, (run,) in protocol_runs("pass").items()
+    ]
+
+
 def against_the_paper() -> Rows:
     rows = []
     for data, published in PUBLISHED.items():
@@ -56,6 +111,7 @@ def against_the_paper() -> Rows:
             (run,) = sweep(f"{preset}-{data}")
             ours = {name: (run[f"test {name}"], x) for name, x in zip(SIX, published, strict=True)}
             rows.append({"": f"`{preset}`"} | {name: f"{x:.4f} ({x / y - 1:+.1%})" for name, (x, y) in ours.items()})
+        rows += halves("", run, SIX)
     return rows
 
 
@@ -71,26 +127,14 @@ def ablations() -> Rows:
     return rows
 
 
-def departures() -> Rows:
-    runs = {
-        "The default": ("links", 0),
-        "`links=0`": ("links", -1),
-        "`horizon=1`": ("horizon", -1),
-        "`cosine=false temperature=1`": ("cosine", -1),
-    }
-    return [
-        {"": title}
-        | {f"{data}, {k}": f"{sweep(f'{name}-{data}')[at][f'valid {k}']:.4f}" for data in PUBLISHED for k in SIX[:2]}
-        for title, (name, at) in runs.items()
-    ]
-
-
 def against_peers() -> Rows:
     rows = []
     for data in PUBLISHED:
         for run in peers(data, ("SASRec", "HSTU", "EASE")):
-            best = max((run["kept"], run["removed"]), key=lambda result: result["valid"]["recall@20"])
-            ours = next(seconds for seconds, recall in own_curve(data) if recall >= best["valid"]["recall@20"])
+            best, curve = run["kept"], own_curve(data)
+            ours = next((seconds for seconds, recall in curve if recall >= best["valid"]["recall@20"]), None)
+            passed = f"no: {max(recall for _, recall in curve):.4f}"
+            passed = f"by {ours:.0f} s ({best['seconds'] / ours:.0f}× sooner)" if ours else passed
             rows.append(
                 {
                     "": f"{data}, {run['model']}",
@@ -98,7 +142,7 @@ def against_peers() -> Rows:
                     "test, seen kept": peer_cell(run["kept"]["test"], "recall@20"),
                     "test, seen removed": peer_cell(run["removed"]["test"], "recall@20"),
                     "best validation": f"{best['valid']['recall@20']:.4f} after {best['seconds']:.0f} s",
-                    "our default passes it": f"by {ours:.0f} s ({best['seconds'] / ours:.0f}× sooner)",
+                    "our network alone passes it": passed,
                 }
             )
     return rows
@@ -107,15 +151,15 @@ def against_peers() -> Rows:
 def dsie(data: str) -> Rows:
     names = ("recall@20", "recall@50", "ndcg_paper@50", "hr@50")
     titles = {
-        "dsie": ("DSIE, default", "… with `links=0`"),
+        "dsie": ("DSIE, default",),
         "dsie-ablations": ("DSIE, paper", "… no contrast", "… no global scale"),
-        "links": ("BIPCL, default", "… with `links=0`"),
+        "default": ("BIPCL, default",),
     }
-    rows = [
-        {data: title} | {name: cell(run, f"test {name}") for name in names}
-        for file, own_titles in titles.items()
-        for title, run in zip(own_titles, sweep(f"{file}-{data}"), strict=True)
-    ]
+    rows = []
+    for file, own_titles in titles.items():
+        for title, run in zip(own_titles, sweep(f"{file}-{data}"), strict=True):
+            rows.append({data: title} | {name: cell(run, f"test {name}") for name in names})
+            rows += halves(data, run, names) if title.endswith("default") else []
     runs = peers(data, ("SINE", "GRU4Rec"))
     for run in runs:
         for title, seen in ((run["model"], "kept"), ("… seen items removed", "removed")):
@@ -127,10 +171,9 @@ def dsie(data: str) -> Rows:
 def plot() -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     for axes, data in zip(figure.subplots(1, 2, sharey=True), PUBLISHED, strict=True):
-        axes.plot(*zip(*own_curve(data), strict=True), "o-", markersize=3, label="bipcl, default")
+        axes.plot(*zip(*own_curve(data), strict=True), "o-", markersize=3, label="bipcl, network alone")
         for run in peers(data, ("SASRec", "HSTU", "EASE")):
-            curve = max((run[seen]["curve"] for seen in ("kept", "removed")), key=lambda c: max(y for _, y in c))
-            axes.plot(*zip(*curve, strict=True), "o-", markersize=3, label=run["model"])
+            axes.plot(*zip(*run["kept"]["curve"], strict=True), "o-", markersize=3, label=run["model"])
         axes.set(title=data, xscale="log", xlabel="seconds on one core", ylim=(0.04, None))
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("validation recall@20")
@@ -141,7 +184,8 @@ def plot() -> None:
 TABLES: dict[str, Callable[[], Rows]] = {
     "paper": against_the_paper,
     "ablations": ablations,
-    "departures": departures,
+    "protocols": protocols,
+    "passes": passes,
     "peers": against_peers,
     "dsie games": lambda: dsie("games"),
     "dsie beauty": lambda: dsie("beauty"),

@@ -61,7 +61,7 @@ def recommending(data: Path, scratch: Path, rectools: str | None) -> dict[str, A
     """Time does not depend on how well a model is trained, so both are trained only briefly."""
     Recommender(max_steps=20, device="cpu").fit(data, out=scratch / "run", progress=False)
     model = Recommender.load(scratch / "run", device="cpu")
-    events = model.fitted.events
+    events = model.events
     histories = [events.item_ids[events.sequences[user]].tolist() for user in range(2000)]
     singles = [seconds_of(lambda: model.recommend(histories={"guest": h}), CPU) for h in histories]  # noqa: B023
     results: dict[str, Any] = {

@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 
 from bipcl.models import MODELS
+from bipcl.models.base import LogShape
 
+YELP = LogShape(items=14_142, events=161_000, history=11, targets=2.5)
 ROOT = Path(__file__).parents[1]
 EXAMPLES = [
     pytest.param(code, id=page.name)
@@ -28,8 +30,8 @@ def test_example_runs(code, tmp_path, monkeypatch):
 def test_table_of_settings(name, column, preset):
     sections = (ROOT / "docs/settings.md").read_text().split("\n## ")
     shared, own = (next(text for text in sections if text.lower().startswith(title)) for title in ("every", name))
-    rows = re.findall(r"^\| `(\w+)` \| (\S+?) \| (\S+?)\*? \|", shared + own, re.MULTILINE)
-    settings = vars(MODELS[name].settings_type.of(MODELS[name].preset(preset, 14_142)))
+    rows = re.findall(r"^\| `(\w+)` \| (\S+?)\*? \| (\S+?)\*? \|", shared + own, re.MULTILINE)
+    settings = vars(MODELS[name].settings_type.of(MODELS[name].preset_for(preset, YELP)))
     assert {row[0]: row[column] for row in rows} == {
         name: str(value).lower().removesuffix(".0").strip("()").replace(" ", "") for name, value in settings.items()
     }

@@ -18,7 +18,7 @@ from ..data.sequences import Sequences
 from ..settings import Settings
 from .counts import LINKS, POPULARITIES, Counts
 
-REPEATS = ("seen", "count", "length", "lately", "popular")
+REPEATS = ("seen", "count", "lately", "popular")
 HALF_LIFE = 64
 """In events, for how lately an item has occurred."""
 
@@ -107,7 +107,7 @@ class Bonus:
 
         count, lately = per_pair(is_real).clamp(min=1), per_pair(is_real * 0.5 ** (events.ages / HALF_LIFE))
         popular = self.counts.popularities[:, 0].index_select(0, events.items)
-        features = [torch.ones_like(count), count.log(), events.lengths.float().log1p(), lately.log1p(), popular]
+        features = [torch.ones_like(count), count.log(), lately.log1p(), popular]
         return torch.stack(features, dim=1) * (is_real / count)[:, None]
 
     def terms(self, histories: Sequences) -> tuple[Tensor, Tensor, Tensor]:

@@ -71,7 +71,9 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
         found["together"] = (found["after"] + found["before"]) / (roots[rows][sources] * roots[ends] * LOOSE)
         is_link = np.arange(count) < np.diff(walk.indptr)[:, None]
         targets[rows, 1:][is_link] = ends
-        strengths[rows, :-1, 1:].swapaxes(1, 2)[is_link] = np.log1p(np.stack([found[name] for name in LINKS[:-1]], axis=1))
+        strengths[rows, :-1, 1:].swapaxes(1, 2)[is_link] = np.log1p(
+            np.stack([found[name] for name in LINKS[:-1]], axis=1)
+        )
 
     branches = scipy.sparse.vstack(by_chunks(n_items, lambda rows: largest(first_step(rows), BRANCHES)), format="csr")
     targets = np.repeat(np.arange(n_items, dtype=np.int32)[:, None], 1 + count, axis=1)

@@ -78,7 +78,7 @@ def _bonus_2_to_3(bonus: dict[str, Tensor], lags: int) -> dict[str, Tensor]:
     weights = {
         "links": links,
         "scales": 1 / shares.cumsum(0),
-        "repeats": repeat * torch.eye(5)[0],
+        "repeats": repeat * torch.eye(4)[0],
         "popularities": torch.zeros(5),
     }
     counts = {"targets": targets, "strengths": strengths, "popularities": torch.zeros(n_items, 5)}

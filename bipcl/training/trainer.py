@@ -33,6 +33,8 @@ class DivergenceError(InputError):
 class Progress:
     steps: int = 0
     train_seconds: float = 0.0
+    validation_seconds: float = 0.0
+    """The part of `train_seconds` that went to validation."""
     step_ms: float = 0.0
     best_step: int = 0
     best_recall: float = -1.0
@@ -40,7 +42,7 @@ class Progress:
     gain_recall: float = -1.0
     """The last validation that was a clear gain, by `least_gain`. Patience counts from there."""
     curve: list[dict[str, float]] = field(default_factory=list)
-    """One entry for each validation: step, seconds, loss and recall."""
+    """One entry for each validation: step, seconds and validation_seconds so far, loss, and the network's recall."""
 
 
 class Trainer:
@@ -69,8 +71,10 @@ class Trainer:
                         raise
                     warnings.warn(f"{error} Keeping the model of step {progress.best_step}.", stacklevel=1)
                     break
+                trained = time.perf_counter()
                 self.average.refresh()
                 recall = validate()
+                progress.validation_seconds += time.perf_counter() - trained
                 progress.train_seconds += time.perf_counter() - started
                 self._record(loss, recall)
                 status = f"loss {loss:.4g}, network's valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
@@ -143,9 +147,8 @@ class Trainer:
 
     def _record(self, loss: float, recall: float) -> None:
         progress = self.progress
-        progress.curve.append(
-            {"step": progress.steps, "seconds": progress.train_seconds, "loss": loss, "recall": recall}
-        )
+        times = {"seconds": progress.train_seconds, "validation_seconds": progress.validation_seconds}
+        progress.curve.append({"step": progress.steps, **times, "loss": loss, "recall": recall})
         if recall > progress.best_recall:
             progress.best_recall, progress.best_step = recall, progress.steps
             self.best = [average.clone() for average in self.averages]

@@ -67,7 +67,7 @@ def test_bonus_follows_its_formula(lags, repeats):
         for item in set(record):
             ages = np.flatnonzero(record == item)
             lately, popular = (0.5 ** (ages / HALF_LIFE)).sum(), found.popularities[item, 0].item()
-            features = [1, np.log(len(ages)), np.log1p(len(record)), np.log1p(lately), popular]
+            features = [1, np.log(len(ages)), np.log1p(lately), popular]
             expected[item] += weights.repeats.numpy() @ features
         np.testing.assert_allclose(scores, expected, atol=1e-4)
 

@@ -174,4 +174,4 @@ def test_the_memory_guard_counts_the_square_of_the_history(monkeypatch, model):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2**29)
     long = Interactions.from_columns(np.arange(2000) // 1000, np.arange(2000) % 50)
     with pytest.raises(InputError, match="histories of 512 events is too large"):
-        Recommender(model, dim=4, max_history=512, max_steps=1).fit(long)
+        Recommender(model, "paper", dim=4, batch_size=256, max_history=512, max_steps=1).fit(long)

@@ -65,6 +65,7 @@ DEFAULT_SETTINGS = {
     "contrast_weight": 10.0,
     "contrast_batch": 64,
     "weight_decay": 0.1,
+    "averaging": 0.997,
     "patience": 4,
     "least_gain": 0.01,
 }
@@ -82,7 +83,7 @@ DENSE_SETTINGS = {
     "pooling": False,
     "temperature": 0.05,
     "learning_rate": 0.004,
-    "averaging": 0.997,
+    "patience": 3,
     "least_gain": 0.004,
 }
 LEAST_DENSE_LOG = 200_000
@@ -102,7 +103,7 @@ def default_settings(shape: LogShape) -> dict[str, Any]:
         "horizon": 5 if shape.targets > 1.25 else 1,
         "links": 256 if shape.items <= 30_000 else 96,
         "own_row": 100.0 if density >= OWN_ROW_EVENTS else 0.0,
-        "validate_every": min(max(round(shape.events // batch_size, -2), 100), 1000),
+        "validate_every": min(max(round(shape.events // batch_size, -2), 200), 1000),
     }
     return DEFAULT_SETTINGS | (DENSE_SETTINGS if is_dense else {}) | derived
 
