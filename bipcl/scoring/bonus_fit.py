@@ -4,8 +4,6 @@ Training events cannot teach them, since there every target is among its own his
 """
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
 import torch
 from torch import Tensor
 
@@ -17,6 +15,7 @@ from ..models.base import Model
 from .baselines import PopularRanker
 from .bonus import REPEATS, Bonus, Events, Weights
 from .counts import LINKS, POPULARITIES, Counts, count_events
+from .regression import softmax_regression
 from .scorer import Scorer
 
 USERS = 12_000
@@ -25,13 +24,10 @@ EVENTS = 150_000
 CANDIDATES = 100
 AGE_GROUPS = (0, 1, 2, 3, 5, 8, 16, 32, 64)
 """Where each group of ages begins. The events of one group share their links' weights."""
-DOUBT = 10
-"""How strongly a weight is held to the first guess, in users, for a feature with a spread of 1."""
 LEAST_NETWORK = 0.02
 """The dot product keeps at least this weight, per standard deviation, since the others are given relative to it."""
 RARE_REPEATS, NEVER_AGAIN = 0.005, -30.0
 """If a smaller share of the targets are seen items, their weight is set and not fitted."""
-NEWTON_STEPS = 12
 SLOTS = 1 << 23
 """The size of the table that finds an item among a user's candidates."""
 
@@ -43,9 +39,8 @@ def counted_scorer(model: Model, train: Interactions) -> Scorer:
     if not settings.links:
         return Scorer(model, popular)
     counts = Counts(*(table.to(device) for table in count_events(train, settings.links)))
-    return Scorer(
-        model, popular, Bonus(counts, Weights(*(x.to(device) for x in _first_guess(settings.lags))), settings)
-    )
+    weights = Weights(*(weight.to(device) for weight in _first_guess(settings.lags)))
+    return Scorer(model, popular, Bonus(counts, weights, settings))
 
 
 def _first_guess(lags: int) -> Weights:
@@ -75,12 +70,11 @@ def fit_bonus(scorer: Scorer, valid: Holdout) -> Scorer:
 
     alone = guess
     for users in (valid.sample(len(valid) // 4 + 500), valid):
-        alone = _fit(
-            scorer.with_weights(alone, alone).counts_alone(), users, filter_seen, guess._replace(repeats=alone.repeats)
-        )
+        alone = _fit(scorer.with_weights(alone, alone).counts_alone(), users, filter_seen, guess)
+        guess = guess._replace(repeats=alone.repeats)  # Seen items that have sunk are no longer there to teach this.
     spread = _spread(scorer, valid)
-    start = scorer.with_weights(_times(alone, spread), alone)
-    return scorer.with_weights(_fit(start, valid, filter_seen, guess._replace(repeats=alone.repeats), spread), alone)
+    both = _fit(scorer.with_weights(_scaled(alone, spread), alone), valid, filter_seen, guess, spread)
+    return scorer.with_weights(both, alone)
 
 
 def _fit(scorer: Scorer, valid: Holdout, filter_seen: bool, guess: Weights, spread: float | None = None) -> Weights:
@@ -106,7 +100,7 @@ def _fit(scorer: Scorer, valid: Holdout, filter_seen: bool, guess: Weights, spre
         features = torch.cat([features, dots], dim=2)
         prior, least = torch.cat([prior, torch.ones(1)]), torch.cat([least, torch.full((1,), LEAST_NETWORK)])
 
-    fitted = _regress(features.cpu(), items.cpu() >= 0, torch.from_numpy(credit[rows]).float(), prior, least)
+    fitted = softmax_regression(features.cpu(), items.cpu() >= 0, torch.from_numpy(credit[rows]).float(), prior, least)
     fitted = distributed.broadcast((fitted[:-1] * spread / fitted[-1] if spread else fitted).to(device))
     links, repeats, popularities = fitted.split([group_means.numel(), len(REPEATS), len(POPULARITIES)])
     return Weights(links.view_as(group_means)[groups], guess.scales, repeats.clone(), popularities.clone())
@@ -140,43 +134,6 @@ def _count_features(bonus: Bonus, histories: Sequences, items: Tensor, groups: T
     return torch.cat(chunks)
 
 
-def _regress(features: Tensor, is_candidate: Tensor, credit: Tensor, prior: Tensor, least: Tensor) -> Tensor:
-    """Newton's method for the weights, none below `least`, under which softmax over candidates predicts `credit`."""
-    credit = credit / credit.sum(1).mean()  # So that a user counts about once, however many targets each has.
-    totals, flat = credit.sum(1, keepdim=True), features.flatten(0, 1)
-    doubt = DOUBT * flat[:: max(1, len(flat) // 20_000)].var(0).nan_to_num().double() + 1e-3
-    masks = torch.zeros_like(credit).masked_fill_(~is_candidate, -1e4)
-
-    def loss_at(weights: Tensor) -> tuple[float, Tensor]:
-        log_chances = (features @ weights + masks).log_softmax(1)
-        loss = (doubt * (weights - prior).square()).sum() / 2 - (log_chances * credit).sum(dtype=torch.float64)
-        return loss.item(), log_chances.exp()
-
-    weights = (0 * prior).clamp(min=least)
-    loss, chances = loss_at(weights)
-    for _ in range(NEWTON_STEPS):
-        gradient = ((chances * totals - credit).flatten() @ flat).double() + doubt * (weights - prior)
-        centred = (features - chances[:, None] @ features).mul_((chances * totals).sqrt()[:, :, None]).flatten(0, 1)
-        # The quadratic model's minimum within the bounds, as a least-squares problem.
-        root = scipy.linalg.cholesky(((centred.T @ centred).double() + doubt.diag()).numpy())
-        wanted = -scipy.linalg.solve_triangular(root, gradient.numpy(), trans="T")
-        step = torch.from_numpy(
-            scipy.optimize.lsq_linear(root, wanted, ((least - weights).numpy(), np.inf), "bvls").x
-        ).float()
-        for _ in range(10):
-            new_loss, new_chances = loss_at(weights + step)
-            if new_loss <= loss:
-                break
-            step /= 2
-        else:
-            break
-        has_settled = loss - new_loss < 1e-4 * len(credit)
-        weights, loss, chances = (weights + step).clamp(min=least), new_loss, new_chances
-        if has_settled:
-            break
-    return weights
-
-
 def _spread(scorer: Scorer, valid: Holdout) -> float:
     if not len(valid):
         return 1.0
@@ -184,5 +141,5 @@ def _spread(scorer: Scorer, valid: Holdout) -> float:
     return (users[:, 0] @ scorer.model.item_vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
 
 
-def _times(weights: Weights, factor: float) -> Weights:
+def _scaled(weights: Weights, factor: float) -> Weights:
     return Weights(weights.links * factor, weights.scales, weights.repeats * factor, weights.popularities * factor)

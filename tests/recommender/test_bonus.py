@@ -8,8 +8,8 @@ from bipcl import Interactions, Recommender
 from bipcl.data import sparse
 from bipcl.scoring import counts
 from bipcl.scoring.bonus import HALF_LIFE, REPEATS, Bonus, Weights
-from bipcl.scoring.bonus_fit import _regress
 from bipcl.scoring.counts import LINKS, POPULARITIES, count_events
+from bipcl.scoring.regression import softmax_regression
 from bipcl.settings import Settings
 from bipcl_kernels.topk_scores import fallback
 from tests.support.logs import TINY, as_events, repeating_walks, ring_walks, sequences
@@ -76,7 +76,7 @@ def test_the_regression_finds_planted_weights_within_their_bounds():
     features, planted = torch.randn(5000, 10, 3), torch.tensor([1.5, -1.0, -1.0])
     credit = torch.eye(10)[(features @ planted).softmax(1).multinomial(1)[:, 0]]
     free, bounded = (
-        _regress(features, credit > -1, credit, torch.zeros(3), torch.tensor([0, least, -torch.inf]))
+        softmax_regression(features, credit > -1, credit, torch.zeros(3), torch.tensor([0, least, -torch.inf]))
         for least in (-torch.inf, 0)
     )
     torch.testing.assert_close(free, planted, atol=0.1, rtol=0)

@@ -56,9 +56,8 @@ class Bipcl(Model):
 
     @classmethod
     def preset_for(cls, name: str, shape: LogShape) -> dict[str, Any]:
-        return cls.preset(name, shape.items) | (
-            paper_settings(shape.items) if name == "paper" else default_settings(shape)
-        )
+        own = paper_settings(shape.items) if name == "paper" else default_settings(shape)
+        return cls.preset(name, shape.items) | own
 
     def batch_bytes(self, length: int) -> int:
         s = self.settings
@@ -136,33 +135,31 @@ class Bipcl(Model):
         self, batch: Windows, embeddings: Tensor, viewed: int, noise: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The same for every position. The views are of the first `viewed` tokens, which see no later ones."""
-        s, size, offsets = self.settings, len(batch.items), batch.offsets
+        s, size = self.settings, len(batch.items)
         rows, slots = distinct_items(torch.cat([batch.items, batch.targets, batch.negatives]), self.n_items)
         table = self._structure_rows(self.graph, embeddings, rows)
-        token_slots, target_slots, negative_slots = slots.split([size, size, len(batch.negatives)])
+        clean_tokens, clean_targets, negative_slots = slots.split([size, size, len(batch.negatives)])
+        token_slots, target_slots, offsets = [clean_tokens], [clean_targets], [batch.offsets]
         if viewed:
-            own_rows, own_slots = distinct_items(torch.stack([token_slots[:viewed], target_slots[:viewed]]), len(rows))
-            views = self._views_of_rows(
-                table.index_select(0, own_rows), embeddings, rows.index_select(0, own_rows), noise
-            )
-            table, view_offsets = torch.cat([table, *views]), offsets[1 : viewed + 1].clamp(max=viewed)
+            shown, view_slots = distinct_items(torch.stack([clean_tokens[:viewed], clean_targets[:viewed]]), len(rows))
+            views = self._views_of_rows(table.index_select(0, shown), embeddings, rows.index_select(0, shown), noise)
+            table = torch.cat([table, *views])
             for view in range(2):
-                view_tokens, view_targets = own_slots + len(rows) + view * len(own_rows)
+                view_tokens, view_targets = view_slots + len(rows) + view * len(shown)
                 if s.augmentation == "sequence":
-                    view_tokens = mask_events(
-                        view_tokens, WindowLayout(batch.offsets, viewed, 0).ages, s.augmented_share
-                    )
-                token_slots, target_slots = (
-                    torch.cat([token_slots, view_tokens]),
-                    torch.cat([target_slots, view_targets]),
-                )
-                offsets = torch.cat([offsets, view_offsets + size + view * viewed])
+                    places = WindowLayout(batch.offsets, viewed, s.max_history).ages
+                    view_tokens = mask_events(view_tokens, places, s.augmented_share)
+                token_slots.append(view_tokens)
+                target_slots.append(view_targets)
+                offsets.append(batch.offsets[1 : viewed + 1].clamp(max=viewed) + size + view * viewed)
 
-        layout = WindowLayout(offsets, len(token_slots), s.max_history)
-        picked = table.index_select(0, torch.cat([token_slots, target_slots, negative_slots]))
-        tokens, item_rows = picked.split([len(token_slots), len(picked) - len(token_slots)])
+        n_tokens = size + 2 * viewed
+        picked = table.index_select(0, torch.cat([*token_slots, *target_slots, negative_slots]))
+        tokens, item_rows = picked.split([n_tokens, len(picked) - n_tokens])
+        layout = WindowLayout(torch.cat(offsets), n_tokens, s.max_history)
         states = self.encoder(tokens, layout)  # (7)
-        return (states + layout.running_mean(states)) / 2 if s.pooling else states, item_rows  # (8)
+        pooled = (states + layout.running_mean(states)) / 2 if s.pooling else states  # (8)
+        return pooled, item_rows
 
     def _structure_rows(self, graph: bk.CsrGraph, embeddings: Tensor, rows: Tensor | None) -> Tensor:
         structure = bk.propagate(graph, embeddings, self.settings.hops, rows, check_rows=False)  # (3)
@@ -170,9 +167,8 @@ class Bipcl(Model):
             return structure
         if rows is None:
             return structure.addcmul(embeddings, self.own_shares)
-        return structure.addcmul(
-            embeddings.index_select(0, rows), self.own_shares.index_select(0, rows).to(embeddings.dtype)
-        )
+        own_shares = self.own_shares.index_select(0, rows).to(embeddings.dtype)
+        return structure.addcmul(embeddings.index_select(0, rows), own_shares)
 
     def _views_of_rows(self, table: Tensor, embeddings: Tensor, rows: Tensor, noise: Tensor | None) -> list[Tensor]:
         s = self.settings

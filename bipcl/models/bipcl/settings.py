@@ -67,7 +67,7 @@ DEFAULT_SETTINGS = {
     "weight_decay": 0.1,
     "averaging": 0.997,
     "patience": 4,
-    "least_gain": 0.01,
+    "least_gain": 0.03,  # The counts carry most of the score there, so less would not show in it.
 }
 """For a sparse log, in which an item must borrow from its neighbours."""
 
