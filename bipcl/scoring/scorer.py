@@ -95,7 +95,7 @@ class Scorer(Ranker):
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         vectors, candidates = self.item_vectors, self.popular.candidates
         users = self.user_vectors(histories) if self.has_network else vectors.new_zeros(len(histories), 1, 0)
-        terms = self.bonus and self.bonus.terms(histories)
+        terms = self.bonus.terms(histories) if self.bonus else None
         if candidates is not None:
             places = places_in(candidates, len(vectors))
             vectors, histories = vectors[self._tensor(candidates)], histories.recoded(places)

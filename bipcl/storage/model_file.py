@@ -78,9 +78,9 @@ def _to_archive(fitted: Fitted) -> Archive:
     tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
     tensors |= with_prefix("model", scorer.model.state_dict())
     if scorer.bonus and scorer.weights_alone:
-        parts = {"counts": scorer.bonus.counts, "weights": scorer.bonus.weights, "weights_alone": scorer.weights_alone}
-        for name, part in parts.items():
-            tensors |= with_prefix(name, part._asdict())
+        tensors |= with_prefix("counts", scorer.bonus.counts._asdict())
+        tensors |= with_prefix("weights", scorer.bonus.weights._asdict())
+        tensors |= with_prefix("weights_alone", scorer.weights_alone._asdict())
     return Archive(description, tensors)
 
 
