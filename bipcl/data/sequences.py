@@ -34,6 +34,10 @@ class Sequences:
         """The sequence that each entry of `items` belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
+    def ages(self) -> Integers:
+        """For each entry of `items`, how many follow it in its sequence."""
+        return np.repeat(self.offsets[1:], self.lengths) - 1 - np.arange(len(self.items))
+
     def take(self, which: Integers, start: Integers | int = 0, stop: Integers | None = None) -> "Sequences":
         """The part [start:stop] of each chosen sequence."""
         lengths = (self.lengths[which] if stop is None else stop) - start

@@ -21,11 +21,11 @@ PAIRS = 1 << 24
 def pair_counts(sequences: Sequences, n_items: int, weights: list[float]) -> csr_array:
     """From earlier to later items: a pair at distance d adds `weights[d - 1]`. An item does not pair with itself."""
     items, total = sequences.items, csr_array((n_items, n_items), dtype=np.float32)
-    remaining = (np.repeat(sequences.offsets[1:], sequences.lengths) - np.arange(len(items))).astype(np.int32)
+    ages = sequences.ages().astype(np.int32)
     pending: list[tuple[np.ndarray, ...]] = []
     for distance, weight in enumerate(weights, 1):
         earlier, later = items[:-distance], items[distance:]
-        is_pair = (remaining[:-distance] > distance) & (earlier != later)
+        is_pair = (ages[:-distance] >= distance) & (earlier != later)
         pending.append((earlier[is_pair], later[is_pair], np.full(np.count_nonzero(is_pair), weight, np.float32)))
         if distance == len(weights) or sum(len(part[0]) for part in pending) > PAIRS:
             rows, columns, values = map(np.concatenate, zip(*pending, strict=True))

@@ -39,7 +39,7 @@ class PopularRanker(Ranker):
         """By recent events, and then by all. Without a shared clock, each user's last event is a recent one."""
         sequences, n_items, moments = train.sequences, len(train.item_ids), train.shared_clock()
         if moments is None:
-            recent = sequences.items[sequences.offsets[1:][sequences.lengths > 0] - 1]
+            recent = sequences.items[sequences.ages() == 0]
         else:
             recent = sequences.items[moments >= np.quantile(moments, 1 - RECENT_SHARE, method="lower")]
         overall = np.bincount(sequences.items, minlength=n_items)
@@ -96,7 +96,7 @@ class WalkRanker(Ranker):
 
     def _rank_some(self, histories: Sequences, rows: slice, k: int, filter_seen: bool) -> Ranking:
         some = histories.take(np.arange(rows.start, rows.stop))
-        ages = np.repeat(some.offsets[1:], some.lengths) - 1 - np.arange(len(some.items))
+        ages = some.ages()
         pairs, shape = (some.owners(), some.items), (len(some), self.graph.shape[0])
         starts = csr_array((np.where(ages < STARTS, DECAY ** ages.clip(max=STARTS), 0), pairs), shape, np.float32)
         starts.eliminate_zeros()

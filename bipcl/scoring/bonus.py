@@ -43,8 +43,7 @@ class Events(NamedTuple):
             else histories
         )
         owners = kept.owners()
-        ages = kept.offsets[1:][owners] - 1 - np.arange(len(owners))
-        return cls(*torch.as_tensor(np.stack([owners, kept.items, ages, lengths[owners]]), device=device))
+        return cls(*torch.as_tensor(np.stack([owners, kept.items, kept.ages(), lengths[owners]]), device=device))
 
     @classmethod
     def of_grid(cls, items: Tensor, most: int) -> "Events":

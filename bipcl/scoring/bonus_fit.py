@@ -113,18 +113,18 @@ def _count_features(bonus: Bonus, histories: Sequences, items: Tensor, groups: T
     slots = torch.full((size * n_items,), -1, dtype=torch.int32, device=device)
     chunks = []
     for rows in histories.chunks(size):
-        own = items[rows[0] : rows[-1] + 1]
+        chunk, own = histories.take(rows), items[rows[0] : rows[-1] + 1]
         keys = (own + n_items * torch.arange(len(own), device=device)[:, None]).flatten()
         slots[keys] = torch.arange(len(keys), dtype=torch.int32, device=device)
 
-        recent = Events.of(histories.take(rows), bonus.settings.lags, device)
+        recent = Events.of(chunk, bonus.settings.lags, device)
         found = slots[recent.owners[:, None] * n_items + bonus.counts.targets.index_select(0, recent.items)]
         events, places = (found >= 0).nonzero(as_tuple=True)
         strengths = bonus.counts.strengths[recent.items[events], :, places] * bonus.link_scales(recent)[events, None]
         links = strengths.new_zeros(len(keys) * n_groups, len(LINKS))
         links.index_add_(0, found[events, places] * n_groups + groups[recent.ages[events]], strengths)
 
-        record = Events.of(histories.take(rows), bonus.settings.repeats, device)
+        record = Events.of(chunk, bonus.settings.repeats, device)
         found = slots[record.owners * n_items + record.items]
         repeats = links.new_zeros(len(keys), len(REPEATS))
         repeats.index_add_(0, found[found >= 0], bonus.repeat_features(record)[found >= 0])

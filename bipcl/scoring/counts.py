@@ -96,8 +96,7 @@ def _popularities(train: Interactions) -> np.ndarray:
         usual = weights.mean()
         return np.log((np.bincount(sequences.items, weights, n_items) + 1) / (usual * overall + 1))
 
-    ages = np.repeat(sequences.offsets[1:], sequences.lengths) - 1 - np.arange(len(sequences.items))
-    columns = [np.log1p(overall), share(0.5**ages)]
+    columns = [np.log1p(overall), share(0.5 ** sequences.ages())]
     if (moments := train.shared_clock()) is None:
         columns += [np.zeros(n_items)] * len(HALF_LIVES)
     else:

@@ -24,7 +24,7 @@ class WindowSampler:
         check_batches(train, settings)
         self.n_items, self.settings, self.device = n_items, settings, device
         shuffled = train.take(np.random.default_rng(0).permutation(np.flatnonzero(train.lengths >= 2)))
-        remaining = np.repeat(shuffled.offsets[1:], shuffled.lengths) - 1 - np.arange(len(shuffled.items))
+        remaining = shuffled.ages()
         self.items = torch.as_tensor(shuffled.items, device=device)
         self.ring = torch.as_tensor(np.flatnonzero(remaining), device=device)
         """Places in `items`."""
