@@ -4,6 +4,7 @@ Results are garbage. It serves to time the host, and to see what the ops' launch
 """
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bipcl_kernels import backends, tiles
+from bipcl_kernels import backends, tilings, trial
 
 UNLIMITED = 1 << 30
 
@@ -41,11 +42,21 @@ def pretend_gpu(architecture: str = "90") -> Iterator[list[str]]:
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
+    with on_cpu_tensors(target.arch if is_nvidia else None):
+        yield launched
+
+
+@contextlib.contextmanager
+def on_cpu_tensors(architecture: int | None) -> Iterator[None]:
+    """`backend=None` takes CPU tensors for those of an NVIDIA card, or for None of an AMD one. Every trial passes."""
     with (
         mock.patch.object(backends, "on_gpu", lambda x: True),
-        mock.patch.object(tiles, "_architecture", lambda device: target.arch if is_nvidia else None),
-        mock.patch.object(torch.version, "hip", None if is_nvidia else "pretend"),
+        mock.patch.object(tilings, "architecture", lambda device: architecture),
+        mock.patch.object(trial, "_cause_of_failure", lambda *_: None),
+        mock.patch.object(importlib.import_module("bipcl_kernels.topk_scores"), "MIN_KERNEL_SCORES", 0),
+        mock.patch.object(importlib.import_module("bipcl_kernels.propagate"), "BACKENDS", {"triton": lambda x: None}),
+        mock.patch.object(torch.version, "hip", None if architecture else "pretend"),
         mock.patch.object(torch.cuda, "current_device", lambda: 0),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
     ):
-        yield launched
+        yield

@@ -1,4 +1,4 @@
-"""Times each Triton kernel under each tiling on a GPU, to choose the table in `bipcl_kernels.tiles`.
+"""Times each Triton kernel under each tiling on a GPU, to choose the table in `bipcl_kernels.tilings`.
 
     python bench/tune.py bfloat16:64 float32:128
 
@@ -19,17 +19,17 @@ from torch.profiler import ProfilerActivity, profile
 
 from bipcl.tools.bench.cases import CASES, OURS
 from bipcl.tools.bench.ops import make_call
-from bipcl_kernels import tiles
+from bipcl_kernels import tilings
 from bipcl_kernels.op import Op
 
 SIZES = {"intent_fusion": {"n": 131_072, "k": 512}, "info_nce": {"n": 16_384}, "clip": {"n": 16_384}}
 TILINGS = [
-    tiles.Tiling(block_m, block_n, warps, stages)
-    for (block_m, warps), block_n, stages in itertools.product([(64, 4), (128, 4), (128, 8)], [32, 64, 128], [2, 3])
+    tilings.Tiling(block_m, block_n, warps, stages)
+    for (block_m, warps), block_n, stages in itertools.product([(64, 4), (128, 4), (128, 8)], [16, 32, 64, 128], [2, 3])
 ]
 
 
-def run(op: str, case: str, tiling: tiles.Tiling, timed: bool = False) -> None:
+def run(op: str, case: str, tiling: tilings.Tiling, timed: bool = False) -> None:
     name, dim = case.split(":")
     dtype = getattr(torch, name)
     inputs = CASES[op][0](lambda *shape: torch.randn(shape, device="cuda", dtype=dtype), d=int(dim), **SIZES[op])
@@ -37,7 +37,7 @@ def run(op: str, case: str, tiling: tiles.Tiling, timed: bool = False) -> None:
     call = make_call(inputs, OURS, backward=True)
     for planner in Op.instances:
         planner.plans.clear()
-    with mock.patch.object(tiles, "choose_tiling", return_value=tiling), contextlib.suppress(triton.OutOfResources):
+    with mock.patch.object(tilings, "choose", return_value=tiling), contextlib.suppress(triton.OutOfResources):
         call()
         if timed:
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:

@@ -23,9 +23,9 @@ rank, world_size = 0, 1
 def process_group(device_name: str | None) -> Iterator[str]:
     """Joins the processes that torchrun has started, and yields the name of this one's device."""
     global rank, world_size
-    device = choose_device(device_name)
+    device = _own_device(device_name)
     if device.type == "cuda":
-        torch.cuda.set_device(device := choose_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+        torch.cuda.set_device(device)
     store, own_rank, count = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
@@ -37,6 +37,12 @@ def process_group(device_name: str | None) -> Iterator[str]:
         rank, world_size = 0, 1
         gc.collect()  # If a dead model still held the group, its threads would abort the process at exit.
         dist.destroy_process_group()
+
+
+def _own_device(name: str | None) -> torch.device:
+    """A process touches no GPU but its own. If that one fails, it raises: on the CPU, it would hang the others."""
+    wants_gpu = torch.cuda.is_available() if name is None else str(name).startswith("cuda")
+    return choose_device(f"cuda:{os.environ['LOCAL_RANK']}" if wants_gpu else name or "cpu")
 
 
 def from_rank_0(compute: Callable[[], T]) -> T:

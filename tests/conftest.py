@@ -28,9 +28,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(monkeypatch):
     """Tests change the constants that plans are made from."""
     from tests.support.ops import forget_plans
 
+    if not torch.cuda.is_available():  # The interpreter would take seconds for each trial.
+        monkeypatch.setattr("bipcl_kernels.trial.STREAMED_ROWS", 150)
     torch.manual_seed(0)
     forget_plans()

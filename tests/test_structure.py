@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,9 @@ def test_serving_is_a_leaf():
     assert {package for package, imported in imports_by_package().items() if "bipcl.serving" in imported} == {
         "bipcl.recommender"
     }
+
+
+def test_private_names_of_torch_stand_in_one_file():
+    private = re.compile(r"\b(torch|aten)(\.\w+)*\._[a-zA-Z]|^from torch\S* import _", re.MULTILINE)
+    sources = [*ROOT.glob("bipcl/**/*.py"), *ROOT.glob("kernels/bipcl_kernels/**/*.py")]
+    assert [path.name for path in sources if private.search(path.read_text("utf-8"))] == ["compat.py"]

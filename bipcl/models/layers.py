@@ -1,8 +1,9 @@
 """Layers whose fp32 weights are cast to the activations' dtype where they are used."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from bipcl_kernels.dropout import ByteDropout, draw_bytes
 
 
 class Linear(nn.Linear):
@@ -23,7 +24,5 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not (x.is_cpu and self.training and self.p):
             return super().forward(x)
-        words = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 8),))
-        dropped = min(round(self.p * 256), 255)
-        kept = words.view(torch.uint8)[: x.numel()].view(x.shape).ge_(dropped).to(x.dtype)
-        return (x * kept).mul_(256 / (256 - dropped))
+        dropout = ByteDropout(self.p)
+        return (x * dropout.kept(draw_bytes(x), x.dtype)).mul_(dropout.scale)

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import bipcl_kernels as bk
@@ -47,22 +46,11 @@ class Scorer(Ranker):
         bonus = self.bonus.weighted(self.weights_alone) if self.bonus and self.weights_alone else self.bonus
         return Scorer(self.model, self.popular, bonus, has_network=False)
 
-    @property
-    def item_vectors(self) -> Tensor:
-        """The network's, and the bonus's term for popularity as one more coordinate if that has any weight."""
-        return self.model.item_vectors if self.bonus is None else self._extended_item_vectors
-
     @cached_property
-    def _extended_item_vectors(self) -> Tensor:
-        assert self.bonus is not None
-        gains = self.bonus.item_gains()[:, None]
-        if not self.has_network:
-            return gains
-        return torch.cat([self.model.item_vectors, gains], dim=1) if gains.any() else self.model.item_vectors
-
-    def extended(self, user_vectors: Tensor) -> Tensor:
-        """The network's vectors, to go with `item_vectors`."""
-        return F.pad(user_vectors, (0, self.item_vectors.shape[1] - user_vectors.shape[-1]), value=1.0)
+    def item_gains(self) -> Tensor | None:
+        """The bonus's term for popularity, if that has any weight."""
+        gains = None if self.bonus is None else self.bonus.item_gains()
+        return gains if gains is not None and gains.any() else None
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():
@@ -93,15 +81,17 @@ class Scorer(Ranker):
 
     @torch.inference_mode()
     def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        vectors, candidates = self.item_vectors, self.popular.candidates
+        gains, candidates = self.item_gains, self.popular.candidates
+        vectors = self.model.item_vectors if self.has_network else self.model.item_vectors[:, :0]
         users = self.user_vectors(histories) if self.has_network else vectors.new_zeros(len(histories), 1, 0)
         terms = self.bonus.terms(histories) if self.bonus else None
         if candidates is not None:
             places = places_in(candidates, len(vectors))
-            vectors, histories = vectors[self._tensor(candidates)], histories.recoded(places)
+            rows, histories = self._tensor(candidates), histories.recoded(places)
+            vectors, gains = vectors[rows], None if gains is None else gains[rows]
             terms = _among(terms, self._tensor(places)) if terms and len(candidates) else None
         seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        lists = [bk.topk_scores(one, vectors, k, exclude=seen, add=terms) for one in self.extended(users).unbind(1)]
+        lists = [bk.topk_scores(one, vectors, k, bias=gains, exclude=seen, add=terms) for one in users.unbind(1)]
         scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
         return scores, items if candidates is None else np.append(candidates, -1)[items]
 

@@ -33,7 +33,9 @@ class UserEncoder(nn.Module):
     def forward(self, history: Tensor) -> tuple[Tensor, ...]:
         settings, bonus, newest_first = self.model.settings, self.scorer.bonus, history.flip(1)
         fed = _newest(newest_first, settings.max_history)
-        user = self.scorer.extended(self.model.user_vectors(Histories(fed.clamp(min=0), fed >= 0)))
+        user = self.model.user_vectors(Histories(fed.clamp(min=0), fed >= 0))
+        if self.scorer.item_gains is not None:
+            user = F.pad(user, (0, 1), value=1.0)
         if bonus is None:
             return (user,)
         recent = _newest(newest_first, settings.lags)
@@ -60,7 +62,9 @@ def _on_cpu(scorer: Scorer) -> Scorer:
 def export(fitted: Fitted, folder: Path) -> None:
     import_extra("onnxscript", "onnx")
     scorer = _on_cpu(fitted.scorer)
-    item_vectors, bonus = scorer.item_vectors, scorer.bonus
+    item_vectors, bonus = scorer.model.item_vectors, scorer.bonus
+    if scorer.item_gains is not None:  # An index of vectors has no bias, so that is one more coordinate.
+        item_vectors = torch.cat([item_vectors, scorer.item_gains[:, None]], dim=1)
     if item_vectors.nbytes + sum(table.nbytes for table in (bonus.counts if bonus else ())) > MAX_ONNX_BYTES:
         raise InputError(f"The {len(item_vectors):,} items do not fit the 2 GiB that an ONNX file can hold.")
     example = torch.zeros(2, 3, dtype=torch.int64)

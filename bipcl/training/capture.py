@@ -1,17 +1,17 @@
 """Finds out whether a step can be a CUDA graph before trying, since a failed capture leaks its memory pool."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from bipcl_kernels.compat import DispatchMode
 
 aten = torch.ops.aten
 
 
-class CaptureCheck(TorchDispatchMode):
+class CaptureCheck(DispatchMode):
     """Watches an eager step. `obstacle` then names its first operation that a graph could not replay, if any."""
 
     def __init__(self, device: torch.device) -> None:
@@ -23,7 +23,7 @@ class CaptureCheck(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        devices = {x.device.type for x in tree_leaves((args, result)) if isinstance(x, Tensor)}
+        devices = {x.device.type for x in _tensors_in((args, result))}
         if self.obstacle is None and self.device_type in devices:
             if _reads_values(func, args, kwargs or {}):
                 self.obstacle = f"{func} waits for the device"
@@ -32,9 +32,17 @@ class CaptureCheck(TorchDispatchMode):
         return result
 
 
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _tensors_in(part)
+
+
 def _reads_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether the host needs the values of an input, for a number or for the result's shape."""
-    if func.overloadpacket in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
+    if func.overloadpacket is aten.index or "index_put" in func.name():
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if func.overloadpacket is aten.repeat_interleave:
         return kwargs.get("output_size") is None

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from .. import distributed
 from ..data.sequences import Sequences
@@ -80,7 +81,8 @@ class Trainer:
                 status = f"loss {loss:.4g}, network's valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
                 bar.report(self._last_step(), status)
                 after_validation(self)
-        torch._foreach_copy_(self.averages, self.best)
+        for average, best in zip(self.averages, self.best, strict=True):
+            average.copy_(best)
         self.average.refresh()
 
     def run_for(self, steps: int, title: str) -> None:
@@ -134,7 +136,7 @@ class Trainer:
                 losses.append(self.step())
                 progress.steps += 1
                 decay = min(self.settings.averaging, progress.steps / (progress.steps + 9))
-                torch._foreach_lerp_(self.averages, self.weights, 1 - decay)
+                get_ema_multi_avg_fn(decay)(self.averages, self.weights, None)
             total += distributed.mean(torch.stack(losses).sum()).item()
             if not math.isfinite(total):
                 break

@@ -36,9 +36,14 @@ def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> 
     return requested
 
 
-def trusted_kernel_plan(op: KernelOp, obstacle: Obstacle, inputs: Any, options: Any, request: Request) -> Plan | None:
-    """The op's Triton plan if that was named, or if it can run and has passed its trial. Otherwise None."""
-    if choose_backend(options.backend, inputs[0], triton=obstacle) == "torch":
+def trusted_kernel_plan(
+    op: KernelOp, obstacle: Obstacle, inputs: Any, options: Any, request: Request, has_work: bool = True
+) -> Plan | None:
+    """The op's Triton plan if that was named, or if it can run and has passed its trial. Otherwise None.
+
+    Inputs without work, such as an empty batch, get None on every backend.
+    """
+    if choose_backend(options.backend, inputs[0], triton=obstacle) == "torch" or not has_work:
         return None
     if options.backend is None and not passes_trial(op, inputs, options, request):
         return None

@@ -3,12 +3,10 @@
 A plan binds each kernel's grid, sizes and constants once. A call then only fills in the addresses of its tensors.
 
 Triton compiles a kernel anew for pointers that are not aligned and for sizes that are 1 or a multiple of 16. Here
-every pointer is aligned, and what a kernel may assume of its sizes is a constant that its plan passes. A binary
-therefore depends only on dtypes and constants, and the one that passed its trial on a small input is the one that
-runs on a large input.
+every pointer is aligned and no size is looked at. A binary therefore depends only on dtypes and constants: a new batch
+size compiles nothing, and the binary that passed its trial on a small input is the one that runs on a large input.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,12 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import binaries
+
 ALIGNMENT = 16
 SMALL_SCRATCH = 1 << 22
 COMPILER_OPTIONS = ("num_warps", "num_stages", "debug")
-
-_STREAM = object()
-_binaries: dict[tuple[Any, ...], Any] = {}
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -35,14 +32,27 @@ def kernel(function: Callable[..., None]) -> Any:
 class Pointer(NamedTuple):
     """Stands for a tensor that each call brings, or for a part of one."""
 
-    tensor: str
+    tensor: str | None
+    """None for a null pointer."""
     dtype: torch.dtype
     start: int = 0
     stop: int | None = None
     """In bytes."""
 
-    def view(self, tensor: Tensor) -> Tensor:
+    def skip(self, count: int) -> "Pointer":
+        """The same part, without its first `count` elements."""
+        return Pointer(self.tensor, self.dtype, self.start + count * self.dtype.itemsize, self.stop)
+
+    def view(self, tensors: Mapping[Any, Tensor]) -> Tensor:
+        if self.tensor is None:
+            return torch.empty(0, dtype=self.dtype)
+        tensor = tensors[self.tensor]
         return tensor if self.stop is None else tensor[self.start : self.stop].view(self.dtype)
+
+
+def null(dtype: torch.dtype) -> Pointer:
+    """For an optional tensor that is absent. A kernel tests for it as it runs, where None would compile it again."""
+    return Pointer(None, dtype)
 
 
 def pointers_to(inputs: Any) -> Any:
@@ -86,17 +96,14 @@ class Launch:
         self.arguments = [arguments[name] for name in kernel.arg_names]
         self.options = {name: arguments[name] for name in COMPILER_OPTIONS if name in arguments}
         self.options |= {"enable_fp_fusion": True, "sanitize_overflow": False}
-        kinds = [x.dtype if isinstance(x, Pointer) else x is None for x in self.arguments]
+        kinds = [x.dtype if type(x) is Pointer else x is None for x in self.arguments]
         constants = [arguments[name] for name in kernel.arg_names if name.isupper()]
         self.variant = (kernel, *kinds, *constants, *self.options.values())
         """All that the binary depends on. Compile-time parameters are those in capitals."""
 
-    def binary(self, device_index: int) -> Any:
-        key = (device_index, self.variant)
-        if key not in _binaries:
-            dtypes = [x.dtype if isinstance(x, Pointer) else x for x in self.arguments]
-            _binaries[key] = self.kernel.warmup(*dtypes, grid=self.grid, **self.options)
-        return _binaries[key]
+    def compile(self) -> Any:
+        arguments = [binaries.AnyTensor(x.dtype) if isinstance(x, Pointer) else x for x in self.arguments]
+        return self.kernel.warmup(*arguments, grid=self.grid, **self.options)
 
 
 class Launcher:
@@ -104,73 +111,85 @@ class Launcher:
 
     A call brings the tensors that `names` lists, in that order. One that no pointer names may be None. One that is
     not contiguous or not aligned is copied first, so those that kernels write must be both. Those in `strided`
-    keep their strides, which the kernels must have been told.
+    keep their strides, which the kernels must have been told. `upcoming` launches are compiled beside these.
     """
 
     def __init__(
-        self, device: torch.device, names: Sequence[str], launches: Sequence[Launch], strided: Sequence[str] = ()
+        self,
+        device: torch.device,
+        names: Sequence[str],
+        launches: Sequence[Launch],
+        strided: Sequence[str] = (),
+        upcoming: Sequence[Launch] = (),
     ) -> None:
-        self.strided = {place for place, name in enumerate(names) if name in strided}
+        self.strided = {names.index(name) for name in strided}
         self.device_index = device.index or 0
         self.names = names
         self.launches = [launch for launch in launches if all(launch.grid)]
+        self.upcoming = upcoming
         self.calls: list[tuple[Callable[..., None], Callable[..., Any]]] = []
         """For each launch, its binary's function and what picks that function's arguments from a call's values."""
 
     def __call__(self, *tensors: Any) -> None:
-        if not self.calls:
-            if not self.launches or triton.knobs.runtime.interpret:
-                return self._interpret(tensors)
-            self._load()
+        if not self.calls and (not self.launches or triton.knobs.runtime.interpret):
+            return self._interpret(tensors)
         if torch.cuda.current_device() != self.device_index:
             with torch.cuda.device(self.device_index):
                 return self(*tensors)
+        if not self.calls:
+            self._bind()
 
         values = [*self.constants, self.current_stream(self.device_index)]
+        addresses = {}
         for place in self.tensor_places:
             tensor = tensors[place]
-            address = tensor.data_ptr()
-            if address % ALIGNMENT or not (tensor.is_contiguous() or place in self.strided):
+            addresses[place] = address = tensor.data_ptr()
+            is_in_order = tensor.is_contiguous() or place in self.strided
+            if address % ALIGNMENT or not is_in_order or (not address and tensor.numel()):
                 return self(*tensors[:place], self._copy(tensor, place), *tensors[place + 1 :])
-            values.append(address)
-        for address_place, start in self.parts:
-            values.append(values[address_place] + start)
+        values += [addresses[place] + start for place, start in self.pointers]
         for run, pick_arguments in self.calls:
             run(*pick_arguments(values))
         return None
 
     def _copy(self, tensor: Tensor, place: int) -> Tensor:
+        """A copy also unwraps a gradient that a collective has yet to deliver, which has no address."""
         if place in self.strided:
             return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-        return tensor.clone(memory_format=torch.contiguous_format)
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        if not copy.data_ptr():
+            raise TypeError(f"{self.names[place]} is a {type(tensor).__name__}, whose memory a kernel cannot read")
+        return copy
 
-    def _load(self) -> None:
-        """Compiles what is new, and finds where each argument will be among a call's values.
+    def _bind(self) -> None:
+        """Finds where each argument will be among a call's values: the constants, the stream, then the addresses.
 
-        Those are the constants, the stream, the tensors' addresses, and the addresses of parts of tensors.
+        Addresses are counted from the end, since the number of constants is not known before the last launch.
         """
-        with torch.cuda.device(self.device_index):
-            binaries = [launch.binary(self.device_index) for launch in self.launches]
-            runs = [binary.run for binary in binaries]  # This loads one, and raises if the card is too small for it.
-        # Inductor calls its binaries in this way too. The three Nones are for Triton's profiling hooks.
-        calls = [
-            [*launch.grid, _STREAM, binary.function, binary.packed_metadata, None, None, None, *launch.arguments]
-            for launch, binary in zip(self.launches, binaries, strict=True)
-        ]
+        constants: list[Any] = []
+        pointers: dict[tuple[int, int], int] = {}
+        """From a tensor's place and an offset, to the address's index."""
 
-        arguments = list(itertools.chain(*calls))
-        constants = {_identity(x): x for x in arguments if not isinstance(x, Pointer) and x is not _STREAM}
-        pointers = {_identity(x) for x in arguments if isinstance(x, Pointer)}
-        tensors = sorted({(name, 0) for name, _ in pointers})
-        parts = sorted(pointers.difference(tensors))
-        places = {value: place for place, value in enumerate([*constants, _identity(_STREAM), *tensors, *parts])}
-        pickers = [operator.itemgetter(*[places[_identity(x)] for x in call]) for call in calls]
+        def index_of(argument: Any) -> int:
+            if type(argument) is Pointer and argument.tensor is not None:
+                return pointers.setdefault((self.names.index(argument.tensor), argument.start), -1 - len(pointers))
+            constants.append(0 if type(argument) is Pointer else argument)
+            return len(constants) - 1
 
-        self.constants = list(constants.values())
-        self.tensor_places = [self.names.index(name) for name, _ in tensors]
-        self.parts = [(places[name, 0], start) for name, start in parts]
+        calls = []
+        loaded = binaries.load(self.device_index, self.launches, self.upcoming)
+        for launch, binary in zip(self.launches, loaded, strict=True):
+            run = binary.run  # This loads the binary, and raises if the card is too small for it.
+            # Inductor calls its binaries in this way too. The three Nones are for Triton's profiling hooks.
+            rest = (binary.function, binary.packed_metadata, None, None, None, *launch.arguments)
+            calls.append((run, [*map(index_of, launch.grid)], [*map(index_of, rest)]))
+
+        self.constants = constants
+        self.pointers = list(reversed(pointers))
+        self.tensor_places = list({place for place, _ in pointers})
         self.current_stream = triton.runtime.driver.active.get_current_stream
-        self.calls = list(zip(runs, pickers, strict=True))
+        stream = len(constants)
+        self.calls = [(run, operator.itemgetter(*[*grid, stream, *rest])) for run, grid, rest in calls]
 
     def _interpret(self, tensors: Sequence[Any]) -> None:
         """Triton's interpreter takes tensors, not addresses."""
@@ -179,10 +198,5 @@ class Launcher:
             for place, (name, x) in enumerate(zip(self.names, tensors, strict=True))
         }
         for launch in self.launches:
-            arguments = [x.view(by_name[x.tensor]) if isinstance(x, Pointer) else x for x in launch.arguments]
+            arguments = [x.view(by_name) if isinstance(x, Pointer) else x for x in launch.arguments]
             launch.kernel[launch.grid](*arguments, **launch.options)
-
-
-def _identity(argument: Any) -> Any:
-    """What tells one of a launch's values from another. Equality would not do, since 1 == 1.0."""
-    return (argument.tensor, argument.start) if isinstance(argument, Pointer) else id(argument)

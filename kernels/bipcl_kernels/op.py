@@ -11,15 +11,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from .precision import any_autocast, autocast_inputs, without_autocast
+from . import compat
+from .precision import autocast_inputs, in_autocast, widened, without_autocast
 
-MAX_PLANS = 2048
+MAX_PLANS = 256
 """An op forgets its plans when it has this many. Compiled kernels are kept."""
-
-# The public forms of these two take several times as long.
-matmul_precision = torch._C._get_fp32_precision_getter
-is_deterministic = torch._C._get_deterministic_algorithms
 
 Gradients = Sequence[Tensor | None]
 
@@ -36,11 +34,8 @@ class Request(NamedTuple):
 class Plan(ABC):
     """How an op runs for one signature. It holds nothing of any one call."""
 
-    second_order = False
-    """Whether autograd can differentiate `backward`."""
-
-    shortcut: Callable[[Any], Any] | None = None
-    """For eager calls: gives the output by torch's own autograd, or None if `forward` must."""
+    is_differentiable = False
+    """Whether autograd can differentiate `backward`. If not, `create_graph=True` differentiates the op's formula."""
 
     @abstractmethod
     def forward(self, inputs: Any) -> Sequence[Any]:
@@ -52,6 +47,12 @@ class Plan(ABC):
 
         Where there are several outputs, an unused one's gradient is None.
         """
+
+
+class ByAutograd(NamedTuple):
+    """In place of a plan: a function of the inputs that torch differentiates itself."""
+
+    function: Callable[[Any], Any]
 
 
 class Op(ABC):
@@ -71,84 +72,130 @@ class Op(ABC):
     """The inputs that `backward` does not read. It may get None for them."""
     first_saved: ClassVar[int] = 1
     """`backward` gets the results of `forward` from this one on. Callers may change an earlier one in place."""
+    is_capturable: ClassVar[bool] = True
+    """Whether the compiler may put the op into a CUDA graph: it neither waits for the device nor caches tensors."""
 
     def __init__(self) -> None:
         from .operators import Operators
 
         self.instances.append(self)
-        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.plans: dict[tuple[Any, ...], Plan | ByAutograd] = {}
         self.function = _autograd_function(self)
         self.operators = Operators(self)
-        # Function.apply spends a tenth of a small call's time on preparing for torch.func.
-        self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
 
     @abstractmethod
     def check(self, inputs: Any, options: Any) -> Any:
         """Raises if the arguments are wrong. Returns the options, with NumPy's numbers as Python's."""
 
     @abstractmethod
-    def make_plan(self, inputs: Any, options: Any, request: Request) -> Plan:
-        """Chooses the backend. The arguments have been checked."""
+    def make_plan(self, inputs: Any, options: Any, request: Request) -> Plan | ByAutograd:
+        """Chooses the backend. The arguments have been checked. A traced request must get a `Plan`."""
 
     @abstractmethod
     def allocate(self, inputs: Any, options: Any, request: Request) -> list[Tensor]:
         """Empty tensors like those that a traced plan's `forward` returns, on any backend. Sizes may be symbolic."""
+
+    @abstractmethod
+    def formula(self, inputs: Any, options: Any) -> tuple[Tensor, ...]:
+        """The outputs, by the op's reference."""
 
     def __call__(self, inputs: Any, options: Any) -> Any:
         """Returns the output, or a tuple if there are several."""
         if is_traced(inputs[0]):
             inputs = autocast_inputs(inputs, self.autocast)
             return self.operators(inputs, self.check(inputs, options))
-        if any_autocast():
+        if in_autocast(inputs[0]):
             inputs = autocast_inputs(inputs, self.autocast)
-            with without_autocast():
-                return self.run(self.plan(inputs, options), inputs)
-        return self.run(self.plan(inputs, options), inputs)
+            with without_autocast(inputs[0]):
+                return self.run(self.plan(inputs, options), inputs, options)
+        return self.run(self.plan(inputs, options), inputs, options)
 
-    def run(self, plan: Plan, inputs: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
+    def run(self, plan: Plan | ByAutograd, inputs: Any, options: Any) -> Any:
+        if compat.in_function_transform():
             raise RuntimeError(f"{self.name} cannot run under a torch.func transform; use its formula there")
-        if plan.shortcut is not None and (output := plan.shortcut(inputs)) is not None:
-            return output
-        return self._apply(plan, inputs, *inputs)
+        if not isinstance(plan, ByAutograd):
+            return self.function.apply(plan, options, *inputs)
+        result = plan.function(inputs)
+        if forward_ad.unpack_dual(result if self.n_outputs == 1 else result[0]).tangent is not None:
+            refuse_forward_mode(self.name)
+        return result
 
-    def plan(self, inputs: Any, options: Any, request: Request | None = None) -> Plan:
+    def plan(self, inputs: Any, options: Any, request: Request | None = None) -> Any:
         """The plan for this call's signature, which is made if it is new."""
         try:
             parts = [
                 options,
                 request or torch.is_grad_enabled(),
-                matmul_precision("cuda", "matmul"),
-                is_deterministic(),
+                torch.backends.cuda.matmul.fp32_precision,
+                torch.are_deterministic_algorithms_enabled(),
             ]
             for x in inputs:
                 if x is None:
                     parts.append(None)
                 else:
-                    parts += x.shape, x.dtype, x.device, x.layout, x.requires_grad
+                    parts += type(x), x.shape, x.dtype, x.device, x.layout, x.requires_grad
             signature = tuple(parts)
             plan = self.plans.get(signature)
         except (AttributeError, TypeError):  # An input is no tensor, or an option is no number.
             self.check(inputs, options)
             raise
         if plan is None:
-            options = self.check(inputs, options)
-            plan = self.make_plan(inputs, options, request or Request(needing_gradient(inputs)))
+            plan = self._new_plan(inputs, self.check(inputs, options), request)
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()
-            self.plans[signature] = plan
+            if not is_capturing(inputs[0]):  # No kernel can be tried then, so a later call may find a better plan.
+                self.plans[signature] = plan
         return plan
+
+    def _new_plan(self, inputs: Any, options: Any, request: Request | None) -> Plan | ByAutograd:
+        if has_wrapper(inputs):
+            return ByAutograd(lambda inputs: self.operators(inputs, options))
+        return self.make_plan(inputs, options, request or Request(needing_gradient(inputs)))
+
+    def differentiate_formula(
+        self, inputs: Any, options: Any, saved: Sequence[Any], grad_outputs: Sequence[Any]
+    ) -> Gradients:
+        """The backward pass under `create_graph=True`. It takes as much memory as the formula."""
+        # Aliases keep the inputs' gradients apart, even if one input was computed from another.
+        leaves = {name: getattr(inputs, name).view_as(getattr(inputs, name)) for name in needing_gradient(inputs)}
+        outputs = self.formula(widened(inputs._replace(**leaves)), options)
+        used = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[1] is not None and pair[0].grad_fn]
+        gradients = torch.autograd.grad(
+            [output for output, _ in used],
+            list(leaves.values()),
+            [gradient for _, gradient in used],
+            create_graph=True,
+            materialize_grads=True,
+        )
+        by_name = dict(zip(leaves, gradients, strict=True))
+        return [by_name.get(name) for name in inputs._fields]
 
 
 def is_traced(x: Any) -> bool:
-    """Whether a call on x goes through the registered operators."""
-    return torch.compiler.is_compiling() or getattr(x, "is_meta", False)
+    """Whether a call on x goes through the registered operators.
+
+    A selective checkpoint must see an op as one operation. It would keep the products inside, which we overwrite.
+    """
+    return torch.compiler.is_compiling() or getattr(x, "is_meta", False) or compat.in_selective_checkpoint()
 
 
-def refuse_second_order(name: str) -> None:
-    """For a backward pass, in which gradients are enabled only under `create_graph=True`."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{name} has no second-order gradients, so it cannot run with create_graph=True")
+def has_wrapper(inputs: Any) -> bool:
+    """Whether an input is of a subclass with no memory of its own. It unwraps itself for a registered operator."""
+    found = False
+    for name, x in zip(inputs._fields, inputs, strict=True):
+        if x is not None and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            if hasattr(x, "device_mesh"):
+                raise TypeError(f"{name} is a {type(x).__name__}; pass its to_local() or its full_tensor()")
+            found = True
+    return found
+
+
+def is_capturing(x: Tensor) -> bool:
+    return not x.is_cpu and x.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_forward_mode(name: str) -> None:
+    raise NotImplementedError(f"{name} has no forward-mode derivative; use its formula there")
 
 
 def needing_gradient(inputs: Any) -> frozenset[str]:
@@ -160,38 +207,31 @@ def needing_gradient(inputs: Any) -> frozenset[str]:
 
 
 def _autograd_function(op: Op) -> Any:
-    inputs_type, n_outputs = op.inputs_type, op.n_outputs
-    n_inputs = len(inputs_type._fields)
-    first_saved = op.first_saved
-    is_saved = [name not in op.unsaved_inputs for name in inputs_type._fields]
-    saves_all = all(is_saved)
+    make_inputs, n_outputs = op.inputs_type._make, op.n_outputs
+    n_inputs = len(op.inputs_type._fields)
+    is_saved = [name not in op.unsaved_inputs for name in op.inputs_type._fields]
 
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, plan: Plan, inputs: Any, *tensors: Tensor | None) -> Any:
-            """`tensors` are the inputs again, one by one, so that autograd sees them."""
-            results = plan.forward(inputs)
-            ctx.plan = plan
-            if not saves_all:
-                tensors = tuple([x if is_kept else None for x, is_kept in zip(tensors, is_saved)])  # noqa: B905
-            ctx.save_for_backward(*tensors, *results[first_saved:])
-            if n_outputs == 1:
-                return results[0]
-            ctx.set_materialize_grads(False)
-            return tuple(results[:n_outputs])
+    def forward(ctx: Any, plan: Plan, options: Any, *tensors: Tensor | None) -> Any:
+        results = plan.forward(make_inputs(tensors))
+        ctx.plan, ctx.options = plan, options
+        if op.unsaved_inputs:
+            tensors = tuple([x if is_kept else None for x, is_kept in zip(tensors, is_saved, strict=True)])
+        ctx.save_for_backward(*tensors, *results[op.first_saved :])
+        if n_outputs == 1:
+            return results[0]
+        ctx.set_materialize_grads(False)
+        return tuple(results[:n_outputs])
 
-        @staticmethod
-        def backward(ctx: Any, *grad_outputs: Tensor | None) -> Gradients:
-            plan, tensors = ctx.plan, ctx.saved_tensors
-            if torch.is_grad_enabled() and not plan.second_order:
-                refuse_second_order(op.name)
-            inputs, saved = tuple.__new__(inputs_type, tensors[:n_inputs]), tensors[n_inputs:]
-            if any_autocast():
-                with without_autocast():
-                    return None, None, *plan.backward(inputs, saved, grad_outputs)
-            return None, None, *plan.backward(inputs, saved, grad_outputs)
+    def backward(ctx: Any, *grad_outputs: Any) -> Gradients:
+        first_gradient = grad_outputs[0] if grad_outputs[0] is not None else grad_outputs[-1]
+        if in_autocast(first_gradient):
+            with without_autocast(first_gradient):
+                return backward(ctx, *grad_outputs)
+        tensors = ctx.saved_tensors
+        inputs, saved = make_inputs(tensors[:n_inputs]), tensors[n_inputs:]
+        if torch.is_grad_enabled() and not ctx.plan.is_differentiable:
+            return None, None, *op.differentiate_formula(inputs, ctx.options, saved, grad_outputs)
+        return None, None, *ctx.plan.backward(inputs, saved, grad_outputs)
 
-    node_type = Function._backward_cls
-    node_type.__name__ = f"{op.name}_backward"
-    node_type.apply = Function.backward  # Its own `apply` only looks this up, on every call.
-    return Function
+    methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": lambda *_: refuse_forward_mode(op.name)}
+    return type(op.name, (torch.autograd.Function,), {name: staticmethod(x) for name, x in methods.items()})

@@ -1,7 +1,8 @@
 """An op as the registered operators `torch.ops.bipcl.NAME` and `NAME_backward`.
 
-`torch.compile` and meta tensors go this way. The operators run the same plans as an eager call. Their arguments are
-the op's inputs, then its options, then the names of the inputs that need a gradient.
+`torch.compile`, selective checkpoints, meta tensors and tensor subclasses go this way. The operators run the same plans
+as an eager call. Their arguments are the op's inputs, then its options, then the names of the inputs that need a
+gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,12 +33,14 @@ class Operators:
         inputs = [f"Tensor? {name}" for name in op.inputs_type._fields]
         options = [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in op.options_type.__annotations__.items()]
         schema = ", ".join([*inputs, *options, "str needs_gradient"])
-        self.forward = register(op.name, schema, self._run_forward, self._allocate_results)
+        tags = () if op.is_capturable else (torch.Tag.cudagraph_unsafe,)
+        self.forward = register(op.name, schema, self._run_forward, self._allocate_results, tags)
         self.backward = register(
             f"{op.name}_backward",
             f"Tensor?[] grad_outputs, Tensor[] saved, {schema}",
             self._run_backward,
             self._allocate_gradients,
+            tags,
         )
         self.forward.register_autograd(self._differentiate, setup_context=self._save)
 
@@ -54,14 +57,16 @@ class Operators:
 
     def _run_forward(self, *arguments: Any) -> Sequence[Tensor]:
         inputs, options, request = self._parse(arguments)
-        return self.op.plan(inputs, options, request).forward(inputs)
+        with without_autocast(inputs[0]):
+            return self.op.plan(inputs, options, request).forward(inputs)
 
     def _allocate_results(self, *arguments: Any) -> list[Tensor]:
         return self.op.allocate(*self._parse(arguments))
 
     def _run_backward(self, grad_outputs: Gradients, saved: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
         inputs, options, request = self._parse(arguments)
-        gradients = self.op.plan(inputs, options, request).backward(inputs, saved, grad_outputs)
+        with without_autocast(inputs[0]):
+            gradients = self.op.plan(inputs, options, request).backward(inputs, saved, grad_outputs)
         by_name: dict[str, Any] = dict(zip(inputs._fields, gradients, strict=True))
         return [by_name[name] for name in sorted(request.needs_gradient)]
 
@@ -79,18 +84,23 @@ class Operators:
         fields, names = self.op.inputs_type._fields, sorted(ctx.request.needs_gradient)
         tensors, grad_outputs = ctx.saved_tensors, list(grad_results[: self.op.n_outputs])
         inputs, saved = tensors[: len(fields)], list(tensors[len(fields) :])
-        by_name = {}
-        if any(gradient is not None for gradient in grad_outputs):
+        by_name: dict[str, Any] = {}
+        if torch.is_grad_enabled():
+            gradients = self.op.differentiate_formula(self.op.inputs_type(*inputs), ctx.options, saved, grad_outputs)
+            by_name = dict(zip(fields, gradients, strict=True))
+        elif any(gradient is not None for gradient in grad_outputs):
             gradients = self.backward(grad_outputs, saved, *inputs, *ctx.options, " ".join(names))
             by_name = dict(zip(names, gradients, strict=True))
         return tuple(by_name.get(name) for name in (*fields, *ctx.options._fields, "needs_gradient"))
 
 
-def register(name: str, schema: str, function: Callable[..., Any], allocate: Callable[..., list[Tensor]]) -> Any:
+def register(
+    name: str, schema: str, function: Callable[..., Any], allocate: Callable[..., list[Tensor]], tags: Sequence[Any]
+) -> Any:
     """An operator whose results have exactly the dtypes and strides that `allocate` promises the compiler."""
 
     def run(*arguments: Any) -> list[Tensor]:
-        with torch.no_grad(), without_autocast():
+        with torch.no_grad():
             pairs = zip(function(*arguments), allocate(*arguments), strict=True)
             results: list[Tensor] = []
             for x, promise in pairs:
@@ -98,7 +108,8 @@ def register(name: str, schema: str, function: Callable[..., Any], allocate: Cal
                 results.append(promise.copy_(x) if is_repeated or not _can_stand_for(x, promise) else x)
             return results
 
-    operator = torch.library.custom_op(f"bipcl::{name}", run, mutates_args=(), schema=f"({schema}) -> Tensor[]")
+    schema = f"({schema}) -> Tensor[]"
+    operator = torch.library.custom_op(f"bipcl::{name}", run, mutates_args=(), schema=schema, tags=tags)
     operator.register_fake(allocate)
     return operator
 

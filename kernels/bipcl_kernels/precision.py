@@ -7,20 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import compat
+
 LOG2_E = math.log2(math.e)
 SAFE_EXPONENT = 40
-"""A softmax of base-2 logits within ±this needs no shift by their maximum."""
-
-without_autocast = torch._C._DisableAutocast
-"""A context like `torch.autocast(enabled=False)`, for every device at once and at a tenth of the cost."""
 
 
-def _any_autocast_with_mps() -> bool:
-    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+def is_bounded(*logits: float) -> bool:
+    """Whether a softmax can exponentiate such base-2 logits as they are, without a shift by their maximum."""
+    return all(abs(logit) <= SAFE_EXPONENT for logit in logits)
 
 
-# torch's own test leaves MPS out.
-any_autocast = _any_autocast_with_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
+def in_autocast(x: Any) -> bool:
+    """Whether autocast is on for the device of x."""
+    if not isinstance(x, Tensor):
+        return False
+    if x.is_cpu or x.is_cuda:  # These take a tenth of the time of `device.type`.
+        return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def autocast_inputs(inputs: Any, names: tuple[str, ...]) -> Any:
@@ -29,10 +37,15 @@ def autocast_inputs(inputs: Any, names: tuple[str, ...]) -> Any:
 
 
 def autocast(x: Any) -> Any:
-    if not isinstance(x, Tensor) or x.is_meta or not x.is_floating_point() or x.dtype == torch.float64:
+    if not in_autocast(x) or not x.is_floating_point() or x.dtype == torch.float64:
         return x
-    device_type = x.device.type
-    return x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def widened(inputs: Any) -> Any:
+    """The NamedTuple `inputs`, with its floats in the dtype in which the first of them is summed."""
+    dtype = sum_dtype(inputs[0])
+    return inputs._make([x.to(dtype) if x is not None and x.is_floating_point() else x for x in inputs])
 
 
 @functools.cache
@@ -40,7 +53,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware. Elsewhere it is emulated, and slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and compat.cpu_has_bfloat16()
 
 
 def sum_dtype(x: Tensor) -> torch.dtype:

@@ -2,24 +2,64 @@
 
 torch sends fp32 to MKL, which is slow on AMD processors and on thin products, so large ones go to oneDNN.
 bf16 goes there anyway.
+
+oneDNN generates code for each shape that it meets, which takes half a millisecond, and keeps half a megabyte of it.
+A fallback therefore uses `cut` on every size that may change from call to call, and multiplies only a few shapes.
 """
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from . import compat
+from .precision import product_dtype, sum_dtype
 
 ONEDNN_MIN_WORK = 1 << 22
 """Below this many multiply-adds, oneDNN's 15 µs of set-up outweigh its gain."""
-THIN_ROWS = 16
-"""A product with fewer rows is bound by reading its right operand, and takes about as long as one with this many."""
 WORK_PER_COPY = 256
 """oneDNN needs a row-major left operand. Transposing an element for it pays if it serves this many multiply-adds."""
 
 
+class Pieces(NamedTuple):
+    """Rows, padded to fill `number` pieces of `size` each."""
+
+    number: int
+    size: int
+
+    def pad(self, x: Tensor, value: float = 0) -> Tensor:
+        padding = self.number * self.size - x.shape[0]
+        return F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding), value=value) if padding else x
+
+    def split(self, x: Tensor, value: float = 0) -> list[Tensor]:
+        """Only the last piece is a copy."""
+        *full, last = x.split(self.size) if self.number > 1 else (x,)
+        return [*full, Pieces(1, self.size).pad(last, value)]
+
+
+def cut(n_rows: int, most: int, is_rounded: bool) -> Pieces:
+    """Equal pieces of about `most` rows or fewer. If `is_rounded`, their size is one of 4 to 8 in each octave."""
+    size = -(-n_rows // -(-n_rows // most))
+    if is_rounded:
+        octave = 1 << (size - 1).bit_length()
+        unit = max(octave // 16, min(octave // 4, 64), 1)
+        size = -(-size // unit) * unit
+    return Pieces(-(-n_rows // size), size)
+
+
+def uses_onednn(x: Tensor, work: int) -> bool:
+    """Whether a product of x with about so many multiply-adds needs rounded sizes."""
+    return x.is_cpu and work >= ONEDNN_MIN_WORK and x.dtype != torch.float64
+
+
+def work_dtype(x: Tensor, work: int) -> torch.dtype:
+    """The dtype in which to take such a product. A small one is faster in fp32 than in bf16."""
+    return product_dtype(x) if work >= ONEDNN_MIN_WORK else sum_dtype(x)
+
+
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right + bias, for matrices or batches of them. The bias is a row."""
-    if left.ndim == 3:
-        result = left * right if left.shape[2] == 1 else torch.bmm(left, right)
-        return result if bias is None else result.add_(bias.unsqueeze(-2))
+    """left @ right + bias, for matrices. The bias is a row."""
     if _suits_onednn(left, right):
         height, width = left.shape[0], right.shape[1]
         if left.is_contiguous():
@@ -35,7 +75,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """total + left @ right, in place. The sum is kept in `dtype`, which may be wider than the operands'."""
-    if total is not None and total.ndim == 2 and left.dtype == dtype and not _suits_onednn(left, right):
+    if total is not None and left.dtype == dtype and not _suits_onednn(left, right):
         return total.addmm_(left, right)
     term = product(left, right)
     term = term if term.dtype == dtype else term.to(dtype)
@@ -44,13 +84,12 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
+    return compat.onednn_linear(left, right.T, bias, "none", [], "")
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
-        right.numel() * max(left.shape[0], THIN_ROWS) >= ONEDNN_MIN_WORK
-        and left.numel() > 0
+        right.numel() * left.shape[0] >= ONEDNN_MIN_WORK
         and left.dtype == torch.float32
         and left.is_cpu
         and (right.is_contiguous() or right.T.is_contiguous())

@@ -1,4 +1,4 @@
-"""What the Triton kernels share: tile access and tile sizes."""
+"""What the Triton kernels share: tile access, compile-time arguments, and the cutting of loops."""
 
 import functools
 import math
@@ -9,7 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import tilings
+from .tilings import Tiling, padded_width
+
 LOG2_E = tl.constexpr(math.log2(math.e))
+ROW_UNIT = tl.constexpr(tilings.ROW_UNIT)
 ROW_TILE_ELEMENTS = 2048
 """How many elements a program of a row-by-row kernel holds, if rows are no wider."""
 
@@ -27,6 +31,18 @@ def known_multiple(size: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def is_given(pointer: tl.tensor) -> tl.tensor:
+    """Whether there is a tensor behind a pointer that may be null."""
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def if_given(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The mask, or nothing if the pointer is null."""
+    return tl.where(is_given(pointer), mask, False)
+
+
+@triton.jit
 def load_tile(base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tensor:
     """base[rows, cols] of a row-major matrix that is `width` wide; zero outside it."""
     mask = row_mask[:, None] & (cols < width)[None, :]
@@ -39,55 +55,6 @@ def store_tile(
 ) -> None:
     mask = row_mask[:, None] & (cols < width)[None, :]
     tl.store(base + rows.to(tl.int64)[:, None] * width + cols[None, :], tile.to(base.dtype.element_ty), mask)
-
-
-class Tiling(NamedTuple):
-    """A program keeps `block_m` rows in registers and streams the other operand past them, `block_n` at a time."""
-
-    block_m: int
-    block_n: int
-    num_warps: int
-    num_stages: int
-
-
-def padded_width(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
-
-
-TILINGS = {
-    (2, 64): Tiling(64, 64, 4, 3),
-    (2, 128): Tiling(64, 64, 4, 2),
-    (2, 256): Tiling(64, 32, 4, 2),
-    (4, 64): Tiling(64, 64, 4, 2),
-    (4, 128): Tiling(32, 16, 4, 1),
-    (4, 256): Tiling(16, 16, 4, 1),
-}
-"""By element size and row width: the fastest on an H100 that fit a consumer card's 99 KiB of shared memory."""
-
-LONG_STREAM_TILINGS = {(2, 64): Tiling(64, 128, 4, 3), (2, 128): Tiling(64, 128, 4, 2), (4, 128): Tiling(64, 32, 4, 1)}
-"""For the losses, whose loops are long."""
-HOPPER_TILINGS = {(4, 128): Tiling(64, 32, 4, 1)}
-"""Faster, and too large for other cards."""
-TENSOR_MEMORY_TILINGS = {(2, 256): Tiling(32, 32, 4, 2), (4, 64): Tiling(32, 32, 4, 2), (4, 128): Tiling(32, 16, 4, 1)}
-"""For a B200, whose 512 columns of tensor memory the others overflow. Tiles of 32 rows use none of it."""
-
-
-def choose_tiling(x: Tensor, long_stream: bool) -> Tiling:
-    key = x.element_size(), max(64, padded_width(x.shape[-1]))
-    generation = (_architecture(x.device) or 0) // 10
-    if generation in (10, 11) and key in TENSOR_MEMORY_TILINGS:
-        return TENSOR_MEMORY_TILINGS[key]
-    better = LONG_STREAM_TILINGS if long_stream else HOPPER_TILINGS if generation == 9 else {}
-    return better.get(key) or TILINGS[key]
-
-
-@functools.cache
-def _architecture(device: torch.device) -> int | None:
-    """An NVIDIA card's compute capability, such as 90."""
-    if device.type != "cuda" or torch.version.hip:
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
 
 
 def product_precision(x: Tensor) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .op import Op, Plan, Request
+from .op import Op, Plan, Request, is_capturing
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """A kernel may err by this share of a result's largest value, plus four times the formula's own error in that dtype.
@@ -20,13 +20,16 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 That is well above what rounding does, and far below what a wrong tile does.
 """
 
+STREAMED_ROWS = 1100
+"""A sample's length along a kernel's loop. The loop is then cut into parts, each longer than its pipeline."""
+
 failures: dict[tuple[Any, ...], str | None] = {}
 """For each variant that has been tried: why it failed, or None."""
 
 
-def size_unit(*sizes: int) -> int:
-    """16 if all sizes are multiples of it, and otherwise 1. Kernels are compiled for both: the first loads faster."""
-    return 1 if any(size % 16 for size in sizes) else 16
+def streamed_rows(dim: int) -> int:
+    """Very wide rows are multiplied by cuBLAS, and their formula would take seconds on so many."""
+    return STREAMED_ROWS if dim <= 1024 else min(STREAMED_ROWS, 150)
 
 
 class KernelOp(Op):
@@ -38,15 +41,11 @@ class KernelOp(Op):
 
     @abstractmethod
     def variant(self, inputs: Any, options: Any) -> tuple[Any, ...]:
-        """What the binaries depend on, besides the device, the dtypes and the gradients that are needed."""
+        """What the kernels' code depends on, besides the device, the dtypes and the gradients that are needed."""
 
     @abstractmethod
     def sample(self, inputs: Any, options: Any, generator: torch.Generator) -> tuple[Any, Any]:
         """Small inputs on the CPU, and options, that launch the same binaries. Dtypes are set afterwards."""
-
-    @abstractmethod
-    def formula(self, inputs: Any, options: Any) -> tuple[Tensor, ...]:
-        """The outputs, by the op's reference."""
 
 
 def passes_trial(op: KernelOp, inputs: Any, options: Any, request: Request) -> bool:
@@ -60,22 +59,22 @@ def passes_trial(op: KernelOp, inputs: Any, options: Any, request: Request) -> b
         *op.variant(inputs, options),
     )
     if key not in failures:
-        if _is_capturing(inputs[0]):
-            cause: str | None = "it cannot be tried while a CUDA graph is captured; call it once before the capture"
-        else:
-            # A new thread is outside the caller's autocast, inference mode, checkpointing and dispatch modes.
-            with ThreadPoolExecutor(1) as thread:
-                cause = thread.submit(_cause_of_failure, op, inputs, options, request).result()
-        is_new = cause is not None and cause not in failures.values()
+        if is_capturing(inputs[0]):  # That says nothing about the kernel, so a later call tries it.
+            _warn(op, "it cannot be tried while a CUDA graph is captured; call it once before the capture")
+            return False
+        # A new thread is outside the caller's autocast, inference mode, checkpointing and dispatch modes.
+        with ThreadPoolExecutor(1) as thread:
+            cause = thread.submit(_cause_of_failure, op, inputs, options, request).result()
+        is_new = cause not in failures.values()
         failures[key] = cause
-        if is_new:
-            message = f"{op.name} runs its PyTorch fallback here, because its Triton kernel failed a trial: {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if cause is not None and is_new:
+            _warn(op, cause)
     return failures[key] is None
 
 
-def _is_capturing(x: Tensor) -> bool:
-    return x.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def _warn(op: KernelOp, cause: str) -> None:
+    message = f"{op.name} runs its PyTorch fallback here, because its Triton kernel failed a trial: {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _cause_of_failure(op: KernelOp, like: Any, options: Any, request: Request) -> str | None:

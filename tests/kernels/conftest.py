@@ -1,37 +1,42 @@
 import pytest
 import torch
 
-from bipcl_kernels.add_layer_norm import fallback as norm_fallback
-from bipcl_kernels.cross_entropy import fallback as loss_fallback
-from bipcl_kernels.cross_entropy.fallback import shortcuts, strips, two_way
+from bipcl_kernels import cross_entropy, precision, products, tilings
+from bipcl_kernels.cross_entropy.fallback import one_way, softmax, two_way
 from bipcl_kernels.intent_fusion import fallback as fusion_fallback
 from tests.support.ops import Target
 
 
 def as_if_medium(monkeypatch):
-    monkeypatch.setattr(shortcuts, "MAX_WORK", 0)
+    monkeypatch.setattr(cross_entropy, "FORMULA_LOGITS", 0)
+    monkeypatch.setattr(cross_entropy, "FORMULA_QUERIES", 1)
 
 
 def as_if_large(monkeypatch):
     """Small inputs take the fallbacks' ways for large ones."""
     as_if_medium(monkeypatch)
-    monkeypatch.setattr(norm_fallback, "SHORTCUT_ELEMENTS", -1)
-    for name in ("WHOLE_ELEMENTS", "GPU_WHOLE_ELEMENTS", "WHOLE_PER_INPUT_ELEMENT", "HALF_PRODUCT_WORK"):
-        monkeypatch.setattr(loss_fallback, name, 0)
-    for name in ("ONE_TILE_VIEWS", "KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT"):
+    monkeypatch.setattr(products, "ONEDNN_MIN_WORK", 1)
+    monkeypatch.setattr(softmax, "DENSE_ID_ELEMENTS", 0)
+    for name in ("KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT"):
         monkeypatch.setattr(two_way, name, 0)
-    for name in ("CHUNK_ELEMENTS", "GPU_CHUNK_ELEMENTS", "SECOND_ORDER_ELEMENTS"):
+    for name in ("CHUNK_ELEMENTS", "GPU_CHUNK_ELEMENTS"):
         monkeypatch.setattr(fusion_fallback, name, 0)
     monkeypatch.setattr(fusion_fallback, "MIN_CHUNK_ROWS", 64)
-    monkeypatch.setattr(strips, "TILE_ELEMENTS", 4000)
-    monkeypatch.setattr(strips, "STRIP_QUERIES", 50)
-    monkeypatch.setattr(strips, "GPU_ELEMENTS", 4000)
+    monkeypatch.setattr(one_way, "TILE_ELEMENTS", 4000)
+    monkeypatch.setattr(one_way, "GPU_ELEMENTS", 4000)
     monkeypatch.setattr(two_way, "TILE_SIDE", 50)
     monkeypatch.setattr(two_way, "GPU_TILE_SIDE", 50)
 
 
+def as_if_on_gpu(monkeypatch):
+    """The losses' fallback without what only a CPU can afford to ask."""
+    as_if_medium(monkeypatch)
+    monkeypatch.setattr(one_way, "SKIPS_PADDING", False)
+    monkeypatch.setattr(precision, "SAFE_EXPONENT", -1)
+
+
 def as_if_wide(monkeypatch):
-    monkeypatch.setattr("bipcl_kernels.cross_entropy.kernel.MAX_FUSED_ROW_BYTES", 0)
+    monkeypatch.setitem(tilings.TILINGS, "softmax", {})
 
 
 def as_if_wide_and_large(monkeypatch):
@@ -54,6 +59,7 @@ TARGETS = [
 ]
 LOSS_TARGETS = [
     param("cpu-torch-medium", "cpu", "torch", as_if_medium),
+    param("cpu-torch-shifted", "cpu", "torch", as_if_on_gpu),
     param("cuda-torch-medium", "cuda", "torch"),
     param("interpreter-wide", "cpu", "triton", as_if_wide),
     param("interpreter-blocks", "cpu", "triton", as_if_wide_and_large),

@@ -50,7 +50,14 @@ class Everything(torch.nn.Module):
             bk.linear_cross_entropy(
                 h, table, rows.expand(2, -1), linear_bias=table[:, 0], label_smoothing=0.1, backend=backend
             ),
-            bk.sampled_softmax(h[0], z[1], self.propagation(table), positive_ids=rows, backend=backend),
+            bk.sampled_softmax(
+                h[0],
+                z[1],
+                self.propagation(table),
+                positive_ids=rows,
+                negative_ids=torch.arange(40, device=rows.device),
+                backend=backend,
+            ),
             bk.sampled_softmax(h[0], h[1], z.transpose(0, 1), 0.5, reduction="none", backend=backend).square().mean(),
         ]
         return torch.stack(losses), bk.topk_scores(h[0], table, 3, exclude=(rows * 0, rows), backend=backend)[0]
@@ -185,15 +192,11 @@ def test_deterministic_mode_repeats_bit_for_bit(device):
         torch.use_deterministic_algorithms(False)
 
 
-def test_second_order_gradients_are_right_or_refused():
+def test_second_order_gradients_match_finite_differences():
     graph, x, noise = bk.CsrGraph.from_torch(MATRIX), torch.randn(40, 2).double().requires_grad_(), torch.randn(2, 3, 2)
     rows = torch.tensor([3, 0, 3])
     assert torch.autograd.gradgradcheck(lambda x: bk.perturb(bk.propagate(graph, x, 2, rows), noise=noise).square(), x)
     assert torch.autograd.gradgradcheck(lambda x: bk.intent_fusion(x, x[:5].T, x[5:9]), x)
-    wide = torch.randn(2000, 2, requires_grad=True)
-    for loss in (bk.info_nce(x, x), bk.sampled_softmax(x, x, x), bk.intent_fusion(wide, wide.T, wide[:4])[0].sum()):
-        with pytest.raises(RuntimeError, match="no second-order gradients"):
-            torch.autograd.grad(loss, [x, wide], create_graph=True, allow_unused=True)
 
 
 def test_a_loss_may_be_changed_in_place(target):
@@ -208,3 +211,29 @@ def test_importing_loads_nothing_of_the_recommender():
     code = "import sys, bipcl_kernels; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "bipcl_kernels" in loaded and not {"bipcl", "pandas", "scipy", "duckdb", "triton"} & set(loaded)
+
+
+def test_the_import_survives_a_torch_without_its_private_names():
+    code = """
+import torch, torch.utils._python_dispatch as dispatch
+del torch._softmax_backward_data, torch._assert_async, torch.cpu._is_avx512_bf16_supported, dispatch.TorchDispatchMode
+import bipcl, bipcl.training.capture, bipcl_kernels as bk
+assert bk.compat.softmax_backward is bk.compat.STAND_INS["softmax_backward"]
+bk.IntentFusion(8, 3)(torch.ones(2, 8))[0].sum().backward()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ops_that_wait_or_cache_stay_out_of_the_compilers_cuda_graphs():
+    operators = torch.ops.bipcl
+    for unsafe in (operators.propagate, operators.propagate_backward, operators.topk_scores):
+        assert torch.Tag.cudagraph_unsafe in unsafe.default.tags
+    assert torch.Tag.cudagraph_unsafe not in operators.info_nce.default.tags
+
+
+def test_the_graph_layer_can_skip_the_check_that_waits(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("bipcl_kernels.propagate"), "check_range", lambda *_: 1 / 0)
+    graph, x, rows = bk.CsrGraph.from_torch(MATRIX), torch.ones(40, 2), torch.arange(3)
+    assert bk.GraphPropagation(graph, check_rows=False)(x, rows).shape == (3, 2)
+    with pytest.raises(ZeroDivisionError):
+        bk.GraphPropagation(graph)(x, rows)

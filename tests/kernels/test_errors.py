@@ -36,6 +36,10 @@ IDS, Q = torch.arange(4), X.view(4, 2, 4)
         (lambda: bk.sampled_softmax(X, X, P), ValueError, "negatives must have shape"),
         (lambda: bk.sampled_softmax(X, X, X, negative_ids=IDS), ValueError, "without positive_ids"),
         (lambda: bk.sampled_softmax(X, X, X[:, None], positive_ids=IDS), ValueError, "need negative_ids"),
+        (lambda: bk.sampled_softmax(X, X, X, positive_ids=IDS, ignore_index=0), ValueError, "need negative_ids"),
+        (lambda: bk.sampled_softmax(X, X, X, ignore_index=0), ValueError, "ignore_index needs positive_ids"),
+        (lambda: bk.linear_cross_entropy(X, X, IDS, weight=X[:, 0]), ValueError, "class weights are not supported"),
+        (lambda: bk.topk_scores(X, X, 2, bias=X[0]), ValueError, r"bias must have shape \[4\]"),
         (lambda: bk.propagate(torch.eye(4), X), TypeError, "graph must be a CsrGraph"),
         (lambda: bk.propagate(GRAPH, X[:3]), ValueError, r"x must have shape \[4, d\]"),
         (lambda: bk.propagate(GRAPH, X, -1), ValueError, "hops must be an integer"),
@@ -102,4 +106,4 @@ def test_wide_rows_take_a_kernel_only_where_it_is_faster_or_named(monkeypatch):
     wide = torch.ones(1, 200)
     assert "fallback is faster" in backends.explain_choice(wide, BACKENDS)
     assert backends.choose_backend("triton", wide, **BACKENDS) == "triton"
-    assert backends.choose_backend(None, wide[:, :128], **BACKENDS) == "triton"
+    assert backends.choose_backend(None, wide[:, :64], **BACKENDS) == "triton"

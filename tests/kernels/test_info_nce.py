@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bipcl_kernels as bk
-from bipcl_kernels.cross_entropy.fallback import strips
+from bipcl_kernels.cross_entropy.fallback import one_way
 from bipcl_kernels.info_nce import reference
 from tests.support.ops import DTYPES, assert_matches, moved, relative_error, results
 
@@ -34,8 +34,7 @@ def test_matches_formula(loss_target, dtype, shape):
 
 
 def test_several_spans_and_strips(loss_target, monkeypatch):
-    monkeypatch.setattr(strips, "TILE_ELEMENTS", 1500)
-    monkeypatch.setattr(strips, "STRIP_QUERIES", 50)
+    monkeypatch.setattr(one_way, "TILE_ELEMENTS", 1500)
     check(loss_target, make_views(256, 16), valid=torch.rand(256) < 0.8)
     check(loss_target, make_views(2, 70, 16), temperature=0.02)
 

@@ -88,7 +88,7 @@ def test_the_layer_learns_its_temperature():
     ("options", "message"),
     [
         ({"in_batch": False}, "needs negatives"),
-        ({"negatives": torch.ones(4, 3, D)}, "negatives must have shape"),
+        ({"negatives": torch.ones(4, 3, D)}, "needs in_batch=False"),
         ({"negatives": torch.ones(3, D), "ids": torch.arange(4)}, "negative_ids go with"),
         ({"ids": torch.arange(5)}, "ids must have shape"),
         ({"temperature": torch.ones(2)}, "temperature must have shape"),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bipcl_kernels as bk
-from bipcl_kernels.cross_entropy.fallback import strips
+from bipcl_kernels.cross_entropy.fallback import one_way
 from bipcl_kernels.sampled_softmax import reference
 from tests.support.ops import DTYPES, assert_matches, moved, results
 
@@ -29,8 +29,7 @@ def test_matches_formula(loss_target, dtype, with_ids, rows, negatives):
 
 @pytest.mark.parametrize("negatives", [(600,), (9, 20)])
 def test_several_spans_and_strips(loss_target, monkeypatch, negatives):
-    monkeypatch.setattr(strips, "TILE_ELEMENTS", 400)
-    monkeypatch.setattr(strips, "STRIP_QUERIES", 4)
+    monkeypatch.setattr(one_way, "TILE_ELEMENTS", 400)
     inputs = [torch.randn(9, 16), torch.randn(9, 16), torch.randn(*negatives, 16)]
     check(loss_target, inputs, torch.randint(5, (9,)), torch.randint(5, negatives))
 
@@ -48,7 +47,12 @@ def test_whole_catalogue_is_the_full_softmax(loss_target):
     ids = torch.randint(150, (20,))
     assert_matches(
         lambda q, items: bk.sampled_softmax(
-            q, items[ids], items, positive_ids=moved(ids, q), backend=loss_target.backend
+            q,
+            items[ids],
+            items,
+            positive_ids=moved(ids, q),
+            negative_ids=torch.arange(150, device=q.device),
+            backend=loss_target.backend,
         ),
         lambda q, items: F.cross_entropy(q @ items.T, ids),
         [torch.randn(20, 16), torch.randn(150, 16)],
@@ -97,7 +101,14 @@ def test_targets_of_minus_100_are_ignored_as_torch_does(loss_target):
     ids = torch.randint(150, (20,)).where(torch.arange(20) % 3 > 0, -100)
 
     def op(q, items):
-        return bk.sampled_softmax(q, items[ids], items, positive_ids=moved(ids, q), backend=loss_target.backend)
+        return bk.sampled_softmax(
+            q,
+            items[ids],
+            items,
+            positive_ids=moved(ids, q),
+            negative_ids=torch.arange(150, device=q.device),
+            backend=loss_target.backend,
+        )
 
     inputs = [torch.randn(20, 16), torch.randn(150, 16)]
     assert_matches(op, lambda q, items: F.cross_entropy(q @ items.T, ids), inputs, device=loss_target.device)
@@ -107,7 +118,8 @@ def test_another_negative_positive_id_is_refused(loss_target):
     if loss_target.device == "cuda":
         pytest.skip("a device-side assertion ends the process, as torch's own does")
     with pytest.raises(IndexError, match=r"positive_ids must be at least 0 or equal ignore_index \(-100\), got -1"):
-        bk.sampled_softmax(*torch.ones(3, 2, 16), positive_ids=torch.tensor([0, -1]), backend=loss_target.backend)
+        ids = {"positive_ids": torch.tensor([0, -1]), "negative_ids": torch.arange(2)}
+        bk.sampled_softmax(*torch.ones(3, 2, 16), **ids, backend=loss_target.backend)
 
 
 def test_negatives_with_a_negative_id_are_padding(loss_target):

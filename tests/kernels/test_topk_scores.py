@@ -29,20 +29,30 @@ def test_fallback_on_any_shape(n_queries, n_items, k, n_pairs, adjusts):
         scores.view(-1).add_(bias[:, which].flatten())
 
     options = {"exclude": exclude, "add": add, "adjust": adjust if adjusts else None}
+    options["bias"] = torch.randn(n_items).double() if k % 3 else None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fallback, "MIN_GROUPED_SCORES", 0)
         patch.setattr(fallback, "BLOCK_SCORES", 50_000)
         patch.setattr(fallback, "STRIP_QUERIES", 40)
         patch.setattr(fallback, "MANY_QUERIES", 35)
+        patch.setattr(fallback, "uses_onednn", lambda *_: n_items % 2 == 1)
         actual = bk.topk_scores(queries, items, k, **options)
     torch.testing.assert_close(actual, reference.topk_scores(queries, items, k, **options))
 
 
-def check(target, queries, items, k, exclude=None, add=None):
-    exact = reference.topk_scores(queries.double(), items.double(), k, exclude, add=add)
+def check(target, queries, items, k, exclude=None, add=None, bias=None):
+    exact = reference.topk_scores(
+        queries.double(), items.double(), k, exclude, add=add, bias=bias if bias is None else bias.double()
+    )
     exclude, add = (pairs and tuple(x.to(target.device) for x in pairs) for pairs in (exclude, add))
     scores, indices = bk.topk_scores(
-        queries.to(target.device), items.to(target.device), k, exclude=exclude, add=add, backend=target.backend
+        queries.to(target.device),
+        items.to(target.device),
+        k,
+        bias=bias if bias is None else bias.to(target.device),
+        exclude=exclude,
+        add=add,
+        backend=target.backend,
     )
     torch.testing.assert_close(scores.cpu(), exact[0].float(), equal_nan=True, rtol=1e-5, atol=1e-5)
     assert torch.equal(indices.cpu(), exact[1])
@@ -62,6 +72,13 @@ def test_matches_formula(target, dtype, with_pairs, n_queries, n_items, dim, k):
         added = make_pairs(n_queries, n_items, 30, (5,))
         add = (*added, 12 * torch.randn(added[1].shape))
     check(target, queries, items, k, exclude, add)
+
+
+@pytest.mark.parametrize("dim", [0, 64])
+def test_a_bias_for_each_item(target, dim):
+    exclude, added = make_pairs(40, 3000, 60), make_pairs(40, 3000, 60)
+    add, bias = (*added, 12 * torch.randn(60)), 9 * torch.randn(3000).where(torch.rand(3000) < 0.9, -torch.inf)
+    check(target, torch.randn(40, dim), torch.randn(3000, dim), 5, exclude, add, bias)
 
 
 def test_terms_of_one_pair_add_up_and_an_exclusion_overrules_them(target):

@@ -9,9 +9,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import bipcl_kernels as bk
+from bipcl import Recommender
+from bipcl.models import layout
 from bipcl_kernels import backends, trial
 from bipcl_kernels.perturb.reference import perturb
 from tests.kernels.test_every_op import OPS as TRAINED_OPS
+from tests.support.logs import as_events, ring_walks
 from tests.support.ops import DTYPES, assert_matches, forget_plans, results
 
 pytestmark = pytest.mark.interpreter
@@ -19,17 +22,19 @@ triton = pytest.importorskip("triton", reason="needs triton")
 launch = importlib.import_module("bipcl_kernels.launch")
 hop_kernel = importlib.import_module("bipcl_kernels.propagate.kernel")
 
+STREAMED_ROWS = trial.STREAMED_ROWS
 NOISE = torch.randn(2, 24, 16, generator=torch.Generator().manual_seed(0))
 OPS = TRAINED_OPS | {
     "perturb": (partial(bk.perturb, noise=NOISE), lambda x: perturb(x, 0.1, NOISE.to(x)), [(24, 16)]),
 }
 KERNELS = [
     *(("intent_fusion", name) for name in ("fusion_forward", "fusion_backward_rows", "fusion_backward_weights")),
-    ("intent_fusion", "fusion_sum_parts"),
-    *(("info_nce", name) for name in ("normalize_rows", "softmax_forward", "finish_losses", "finish_gradients")),
-    *((op, "softmax_backward") for op in ("clip", "nt_xent", "sampled_softmax", "linear_cross_entropy", "wide rows")),
+    *(("info_nce", name) for name in ("contrast_prepare", "softmax_forward", "contrast_gradients")),
+    *(("linear_cross_entropy", name) for name in ("classes_prepare", "classes_gradients")),
+    *(("wide rows", name) for name in ("block_forward", "block_backward")),
+    *((op, "softmax_backward") for op in ("clip", "nt_xent", "sampled_softmax", "linear_cross_entropy")),
     *(("ragged_attention", name) for name in ("attention_forward", "attention_backward")),
-    *(("add_layer_norm", name) for name in ("norm_forward", "norm_backward", "norm_sum_parts")),
+    *(("add_layer_norm", name) for name in ("norm_forward", "norm_backward")),
     ("propagate", "hop_rows"),
     ("perturb", "perturb_rows"),
 ]
@@ -146,7 +151,9 @@ def test_right_kernels_pass_and_the_trial_runs_the_binaries_that_the_call_runs(l
         lambda x, ids: bk.info_nce(x, x, negatives=x[:, None], in_batch=False, reduction="none"),
         lambda x, ids: bk.info_nce(x, x, x.sum().exp(), symmetric=True, valid=ids > 1, reduction="none"),
         lambda x, ids: bk.nt_xent(x, x.detach(), ids=ids, reduction="sum"),
-        lambda x, ids: bk.sampled_softmax(x, x, x, positive_ids=ids, negative_log_q=ids / 9, valid=ids > 1),
+        lambda x, ids: bk.sampled_softmax(
+            x, x, x, positive_ids=ids, negative_ids=ids, negative_log_q=ids / 9, valid=ids > 1
+        ),
         lambda x, ids: bk.sampled_softmax(x, x, x[:, None], positive_ids=ids, negative_ids=ids[:, None]),
         lambda x, ids: bk.linear_cross_entropy(x, x, ids, linear_bias=x[:, 0], ignore_index=0, label_smoothing=0.1),
         lambda x, ids: bk.intent_fusion(x, x[:1].T, x[:4])[0],
@@ -172,9 +179,8 @@ def test_top_k_is_tried(launches, monkeypatch, kernel_name):
     torch.testing.assert_close(found, bk.topk_scores(queries, items, 3, add=add, backend="torch"))
 
 
-@pytest.mark.parametrize("kernel_name", ["hop_segments", "hop_hubs"])
-def test_half_precision_hops_are_tried(launches, kernel_name):
-    make_wrong(launches, kernel_name)
+def test_half_precision_hops_are_tried(launches):
+    make_wrong(launches, "hop_segments")
     (message,) = with_warnings(lambda: assert_matches(*make_case("propagate"), torch.bfloat16))
     assert "differs from the formula" in message
 
@@ -190,7 +196,34 @@ def test_the_trial_leaves_the_callers_state_alone():
     assert list(trial.failures.values()) == [None, None]
 
 
-def test_a_first_call_during_a_capture_takes_the_fallback(launches, monkeypatch):
-    monkeypatch.setattr(trial, "_is_capturing", lambda x: True)
-    (message,) = with_warnings(lambda: assert_matches(*make_case("info_nce")))
+def test_a_first_call_during_a_capture_takes_the_fallback_but_not_for_good(launches, monkeypatch):
+    with monkeypatch.context() as patch:
+        for module in ("op", "trial"):
+            patch.setattr(f"bipcl_kernels.{module}.is_capturing", lambda x: True)
+        (message,) = with_warnings(lambda: assert_matches(*make_case("info_nce")))
     assert "call it once before the capture" in message and launches == []
+    assert with_warnings(lambda: assert_matches(*make_case("info_nce"))) == [] and launches
+
+
+@pytest.mark.parametrize("name", ["sampled_softmax", "intent_fusion"])
+def test_the_trials_loops_are_cut_into_parts_that_outlast_their_pipelines(launches, monkeypatch, name):
+    monkeypatch.setattr(trial, "STREAMED_ROWS", STREAMED_ROWS)
+    monkeypatch.setattr("bipcl_kernels.tiles.processor_count", lambda device: 132)
+    assert_matches(*make_case(name), torch.bfloat16)
+    tried = [
+        (one, dict(zip(one.kernel.arg_names, one.arguments, strict=True))) for one in launches[: len(launches) // 2]
+    ]
+    loops = [
+        (one.grid[1], arguments["steps"] - arguments["STAGES"]) for one, arguments in tried if "steps" in arguments
+    ]
+    assert loops and all(parts > 1 and steady_steps > 0 for parts, steady_steps in loops)
+
+
+def test_a_default_fit_builds_few_binaries(launches, monkeypatch):
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: True)
+    monkeypatch.setattr(importlib.import_module("bipcl_kernels.topk_scores"), "MIN_KERNEL_SCORES", 0)
+    monkeypatch.setattr(trial, "_cause_of_failure", lambda *_: None)
+    # A GPU takes bf16. The other settings only make the run short.
+    model = Recommender(precision="bfloat16", max_steps=1, batch_size=40, links=4, own_row=0, refit=False)
+    model.fit(as_events(ring_walks(30, 200)))
+    assert len({one.variant for one in launches}) == 20

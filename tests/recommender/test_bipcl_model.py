@@ -87,7 +87,7 @@ def test_gpu_route_in_the_interpreter(monkeypatch):
     monkeypatch.setattr(GridExecutor, "__call__", lambda self, *a, **k: launched.add(self.fn) or run(self, *a, **k))
     take_gpu_route(monkeypatch)
     assert_trains_like_the_paper(make_model(), make_model(PlainBipcl, dtype=torch.float64), 1e-4, steps=3)
-    assert len(launched) == 16
+    assert len(launched) == 13
 
 
 @pytest.mark.interpreter
@@ -148,6 +148,8 @@ def fake_gpu_step(monkeypatch, step):
     from triton.runtime.interpreter import GridExecutor
 
     from bipcl_kernels.propagate import cusparse
+
+    monkeypatch.setattr("bipcl_kernels.op.has_wrapper", lambda inputs: False)  # The check must see inside the ops.
 
     def fake_step():
         with FakeTensorMode(allow_non_fake_inputs=True), RefuseHostData():

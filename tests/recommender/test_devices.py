@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bipcl import devices
+from bipcl import devices, distributed
 from bipcl.errors import InputError
 from bipcl.models import layout
 from bipcl.training.capture import CaptureCheck
@@ -72,3 +72,15 @@ def test_a_gpu_that_torch_has_no_code_for(monkeypatch):
         assert devices.choose_device(None).type == "cpu"
     with pytest.raises(InputError, match=r"cannot run on the device 'cuda'.*no kernel image"):
         devices.choose_device("cuda")
+
+
+def test_a_process_under_torchrun_touches_only_its_own_gpu(monkeypatch):
+    touched = []
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(devices, "_failure_on", lambda name: touched.append(name) or "it is busy")
+    for name in (None, "cuda"):
+        with pytest.raises(InputError, match="'cuda:1': it is busy"), distributed.process_group(name):
+            pass
+    assert touched == ["cuda:1", "cuda:1"]

@@ -1,65 +1,38 @@
-"""Compiles what the public ops really launch, for GPUs that are not here, and prints a JSON line for each binary.
+"""Compiles what `backend=None` would launch, for GPUs that are not here, and prints a JSON line for each binary.
 
-python -m tests.support.ahead_of_time TARGET DTYPE:DIM[:all] ...     for example: 90 bfloat16:64 tf32:48:all
+    python -m tests.support.ahead_of_time                    every NVIDIA target, in fp32 and bf16, at d = 64 and 128
+    python -m tests.support.ahead_of_time 89,gfx942 bfloat16:64 tf32:48:all
 
-With `all`, it also compiles the variants in which the losses' options are on.
+With `all`, a case has the ops' less common options too. With `named`, it is what `backend="triton"` would launch.
+The last line, on standard error, counts the binaries that spill. The exit status is 1 if any does.
 """
 
 import contextlib
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
 
-import bipcl_kernels as bk
 from bench.pretend_gpu import pretend_gpu
-from bipcl_kernels import launch
+from bipcl_kernels import binaries
+from tests.support.launches import calls, run
 from tests.support.ops import forget_plans
 
-ROWS = 48
-
-
-def calls(dtype, dim, every_variant):
-    def leaf(*shape, dtype=dtype):
-        return torch.zeros(shape, dtype=dtype, requires_grad=True)
-
-    x, temperature, ids = leaf(ROWS, dim), leaf(dtype=torch.float32), torch.arange(ROWS)
-    valid, log_q, triton_only = ids >= 0, torch.zeros(ROWS), {"backend": "triton"}
-    yield lambda: bk.info_nce(x, x, **triton_only)
-    yield lambda: bk.info_nce(x, x, temperature, symmetric=True, **triton_only)
-    if dim <= 256:
-        yield lambda: bk.intent_fusion(x, leaf(dim, ROWS), leaf(2 * dim, dim), **triton_only)[0]
-    yield lambda: bk.perturb(x, **triton_only)
-    yield lambda: bk.propagate(bk.CsrGraph.from_torch(torch.eye(ROWS)), x, 1, ids, **triton_only)
-    yield lambda: bk.propagate(bk.CsrGraph.from_torch(torch.ones(100, ROWS)), x, 1, **triton_only)
-    yield lambda: bk.add_layer_norm(x, x, leaf(dim), leaf(dim), dropout=0.1, **triton_only)[0]
-    is_narrow, heads = dim * x.element_size() <= 512, leaf(ROWS, 2, min(dim, 128))
-    if is_narrow:
-        yield lambda: bk.topk_scores(x, x, 2, exclude=(ids, ids), **triton_only)[0]
-    yield lambda: bk.ragged_attention(heads, heads, heads, ids, 200, causal=True, **triton_only)
-    if every_variant:
-        yield lambda: bk.ragged_attention(*[leaf(ROWS, 2, 8)] * 3, ids, 20, **triton_only)
-        yield lambda: bk.ragged_attention(heads, heads, heads, ids, 20, **triton_only)
-        if is_narrow:
-            yield lambda: bk.topk_scores(x, x, 2, **triton_only)[0]
-        yield lambda: bk.linear_cross_entropy(x, x, ids, linear_bias=leaf(ROWS), label_smoothing=0.1, **triton_only)
-        yield lambda: bk.nt_xent(x, x, valid=valid, reduction="none", **triton_only)
-        yield lambda: bk.info_nce(x, x, negatives=x, ids=ids, negative_ids=ids, valid=valid, **triton_only)
-        corrected = {"positive_ids": ids, "negative_ids": ids, "positive_log_q": log_q, "negative_log_q": log_q}
-        yield lambda: bk.sampled_softmax(x, x, x, temperature, **corrected, valid=valid, reduction="sum", **triton_only)
-        yield lambda: bk.sampled_softmax(x, x, x.detach(), **triton_only)
-        yield lambda: bk.info_nce(x.detach(), x.detach(), **triton_only)
-        if dim <= 256:
-            yield lambda: bk.intent_fusion(x, leaf(dim, 1), leaf(2 * dim, dim), **triton_only)[0]
+NVIDIA_TARGETS = "80,86,89,90,100,120"
+COMMON_CASES = [f"{dtype}:{dim}:all" for dtype in ("bfloat16", "float32") for dim in (64, 128)]
+MOST_SPILLED_BYTES = 128
 
 
 def describe(binary):
-    figures = {"kernel": binary.name, "shared": binary.metadata.shared}
+    figures = {"kernel": binary.name, "shared": binary.metadata.shared, "spilled": 0}
     figures["tensor_memory"] = getattr(binary.metadata, "tmem_size", None) or 0
+    figures["assumes_small_tensors"] = "pointer_range" in binary.asm["ttir"]
     if "cubin" in binary.asm:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(binary.asm["cubin"])
@@ -72,20 +45,38 @@ def describe(binary):
     return figures
 
 
-def main(architecture, *cases):
-    with pretend_gpu(architecture):
+def compile_for(target, cases):
+    rows = []
+    with pretend_gpu(target):
         for case in cases:
-            precision, dim, *every_variant = case.split(":")
+            precision, dim, *flags = case.split(":")
             torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
             dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
             forget_plans()
-            launch._binaries.clear()
-            for call in calls(dtype, int(dim), every_variant):
+            binaries.compiled.clear()
+            for call in calls(dtype, int(dim), every_variant="all" in flags):
                 with contextlib.suppress(triton.OutOfResources):  # The binary's figures show that.
-                    if (output := call()).requires_grad:
-                        output.sum().backward()
-            for binary in launch._binaries.values():
-                print(json.dumps({"case": case, **describe(binary)}), flush=True)
+                    try:
+                        run(call, "triton" if "named" in flags else None)
+                    except RuntimeError as error:
+                        if "the kernel takes at most" not in str(error):
+                            raise
+            rows += [{"target": target, "case": case, **describe(binary)} for binary in binaries.compiled.values()]
+    return rows
+
+
+def main(targets=NVIDIA_TARGETS, *cases):
+    rows = []
+    for target in targets.split(","):  # Triton remembers a device's target, so each takes a new process.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found = process.submit(compile_for, target, cases or COMMON_CASES).result()
+        print(*map(json.dumps, found), sep="\n", flush=True)
+        rows += found
+    spilled = [row["spilled"] for row in rows]
+    too_many = sum(count > MOST_SPILLED_BYTES for count in spilled)
+    summary = f"{too_many} of {len(rows)} binaries spill over {MOST_SPILLED_BYTES} bytes; the most is {max(spilled)}"
+    print(f"triton {triton.__version__}: {summary}.", file=sys.stderr)
+    sys.exit(too_many > 0)
 
 
 if __name__ == "__main__":

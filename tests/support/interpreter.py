@@ -1,4 +1,4 @@
-"""Mends Triton's interpreter where it differs from a GPU: bfloat16, and access out of bounds."""
+"""Mends Triton's interpreter where it differs from a GPU: bfloat16, access out of bounds, and the programs' order."""
 
 import collections
 import contextlib
@@ -14,6 +14,8 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 extents = []
 """The byte ranges of the running kernel's tensors."""
 counts = collections.Counter()
+order = []
+"""The programs that have yet to run. A GPU promises no order, so they are shuffled."""
 
 
 def _wrap(owner, name):
@@ -51,6 +53,16 @@ def install():
         with np.errstate(all="ignore"), _disable_current_modes():  # A GPU runs no torch operation in a kernel.
             return original(*args, **kwargs)
 
+    @_wrap(InterpreterBuilder, "set_grid_dim")
+    def shuffle(original, *grid):
+        original(*grid)
+        order[:] = np.random.default_rng(counts["launches"]).permutation(np.prod(grid))
+        counts["launches"] += 1
+
+    @_wrap(InterpreterBuilder, "set_grid_idx")
+    def take_next(original, *_):
+        original(*map(int, np.unravel_index(order.pop(), interpreter.interpreter_builder.grid_dim)))
+
     @_wrap(InterpreterBuilder, "create_masked_load")
     def load(original, pointers, mask, *rest):
         _check_bounds(pointers, mask)
@@ -81,23 +93,17 @@ def install():
 
 @contextlib.contextmanager
 def only_last_program(monkeypatch, skip=()):
-    """Runs just the last program along the grid's first axis, and none of the kernels named in `skip`.
-
-    Where programs for queries are followed by programs for keys, it runs the last of each.
-    """
-    run, set_index = GridExecutor.__call__, interpreter.interpreter_builder.set_grid_idx
+    """Runs just the last program along the grid's first axis, and none of the kernels named in `skip`."""
+    run, builder = GridExecutor.__call__, interpreter.interpreter_builder
 
     def run_last(self, *args, **kwargs):
         if self.fn.__name__ not in skip:
-            query_programs = dict(zip(self.arg_names, args, strict=True)).get("query_programs", self.grid[0])
-            programs = sorted({query_programs - 1, self.grid[0] - 1})
-            grid, self.grid = self.grid, (len(programs), *self.grid[1:])
+            grid, self.grid = self.grid, (1, *self.grid[1:])
 
             def set_last(x, y, z):
-                interpreter.interpreter_builder.grid_dim = grid
-                set_index(programs[x], y, z)
+                builder.grid_dim, builder.grid_idx = grid, (grid[0] - 1, y, z)
 
-            patch.setattr(interpreter.interpreter_builder, "set_grid_idx", set_last)
+            patch.setattr(builder, "set_grid_idx", set_last)
             run(self, *args, **kwargs)
 
     with monkeypatch.context() as patch:

@@ -1,5 +1,6 @@
 """Runs an op and its formula side by side."""
 
+import sys
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,9 @@ class Target(NamedTuple):
 def forget_plans():
     for op in Op.instances:
         op.plans.clear()
+    for name in ("kernel", "segments"):
+        if module := sys.modules.get(f"bipcl_kernels.propagate.{name}"):
+            getattr(module._launcher, "cache_clear", lambda: None)()
 
 
 def results(function, inputs, dtype, device="cpu"):

@@ -1,17 +1,19 @@
 """The end of a Transformer's branch in one pass: dropout, the residual sum and layer norm."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from .. import backends
 from ..backends import triton_row_obstacle, trusted_kernel_plan
 from ..checks import FLOATS, check_count, check_floats, check_number, check_optional, check_shape, check_tensor
-from ..op import Plan, Request
+from ..dropout import DRAW_LEVELS, ByteDropout, draw_bytes
+from ..op import Gradients, Plan, Request
 from ..precision import sum_dtype
 from ..trial import KernelOp
 from . import reference
 from .fallback import FallbackPlan
-from .inputs import DRAW_LEVELS, Inputs, Options
+from .inputs import Inputs, Options
 
 BACKENDS = {"triton": triton_row_obstacle}
 
@@ -45,15 +47,6 @@ def add_layer_norm(
         x, residual = x.to(dtype), residual.to(dtype)
     draws = draw_bytes(x) if dropout and isinstance(x, Tensor) else None
     return OP(Inputs(x, residual, weight, bias, draws), Options(dropout, eps, backend))
-
-
-def draw_bytes(x: Tensor) -> Tensor:
-    """A random byte for each element of x, from torch's generator."""
-    if backends.on_gpu(x):
-        return torch.randint(DRAW_LEVELS, x.shape, dtype=torch.uint8, device=x.device)
-    # The CPU's generator takes as long for a byte as for eight.
-    words = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 7) // 8,), device=x.device)
-    return words.view(torch.uint8)[: x.numel()].view(x.shape)
 
 
 class AddLayerNormOp(KernelOp):
@@ -101,8 +94,17 @@ class AddLayerNormOp(KernelOp):
 
     def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
         x, residual, weight, bias, draws = inputs
-        factors = None if draws is None else (draws >= options.threshold).to(x.dtype) * options.scale
+        dropout = ByteDropout(options.dropout)
+        factors = None if draws is None else dropout.kept(draws, x.dtype) * dropout.scale
         return reference.add_layer_norm(x, residual, weight, bias, eps=options.eps, factors=factors)
+
+    def differentiate_formula(
+        self, inputs: Inputs, options: Options, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]
+    ) -> Gradients:
+        """x and the residual are not kept. Zeros and their total have the same results and the same derivatives."""
+        total = saved[0] if saved[0].requires_grad else saved[0].detach().requires_grad_()
+        stand_ins = inputs._replace(x=torch.zeros_like(total, requires_grad=True), residual=total)
+        return super().differentiate_formula(stand_ins, options, saved, grad_outputs)
 
 
 OP = AddLayerNormOp()

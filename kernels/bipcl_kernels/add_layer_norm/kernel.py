@@ -12,14 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, Launcher, Pointer, Workspace, empty_like, kernel, pointers_to
+from ..dropout import ByteDropout
+from ..launch import Launch, Launcher, Pointer, empty_like, kernel, pointers_to
 from ..op import Gradients, Plan, Request
 from ..tiles import block_of, ceil_div, load_tile, processor_count, row_options, store_tile
 from .inputs import Inputs, Options
 
 PROGRAMS_PER_PROCESSOR = 4
-SUM_COLUMNS, SUM_PARTS = 16, 128
-GRADIENTS = ("grad_x", "grad_residual", "grad_weight", "grad_bias")
 
 
 @triton.jit
@@ -130,29 +129,6 @@ def norm_backward(
     tl.store(parts_ptr + DIM + features, tl.sum(grad_bias, 0), features < DIM)
 
 
-@kernel
-def norm_sum_parts(
-    parts_ptr: tl.tensor,
-    grad_weight_ptr: tl.tensor,
-    grad_bias_ptr: tl.tensor,
-    n_parts: tl.int32,
-    DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
-    """A program owns COLUMNS columns of the parts [n_parts, 2d], and adds them up."""
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    acc = tl.zeros([PARTS, COLUMNS], tl.float32)
-    for first in range(0, n_parts, PARTS):
-        parts = first + tl.arange(0, PARTS)
-        acc += load_tile(parts_ptr, parts, parts < n_parts, columns, 2 * DIM)
-    sums = tl.sum(acc, 0)
-    tl.store(grad_weight_ptr + columns, sums.to(grad_weight_ptr.dtype.element_ty), columns < DIM)
-    if grad_bias_ptr is not None:
-        is_bias = (columns >= DIM) & (columns < 2 * DIM)
-        tl.store(grad_bias_ptr + (columns - DIM), sums.to(grad_bias_ptr.dtype.element_ty), is_bias)
-
-
 class KernelPlan(Plan):
     def __init__(self, inputs: Inputs, options: Options, request: Request) -> None:
         x, dim, pointers = inputs.x, inputs.x.shape[-1], pointers_to(inputs)
@@ -163,34 +139,29 @@ class KernelPlan(Plan):
         steps = max(1, ceil_div(blocks, PROGRAMS_PER_PROCESSOR * processor_count(x.device)))
         n_parts = ceil_div(blocks, steps)
 
-        self.scratch = Workspace("scratch", x.device)
+        self.parts_shape = (n_parts, 2, dim)
+        dropout = ByteDropout(options.dropout)
         rows = ("normed", "total", "grad_normed", "grad_total", "grad_x", "grad_residual")
         arguments |= {f"{name}_ptr": Pointer(name, x.dtype) for name in rows} | {
-            "grad_weight_ptr": Pointer("grad_weight", inputs.weight.dtype),
-            "grad_bias_ptr": None if inputs.bias is None else Pointer("grad_bias", inputs.bias.dtype),
-            "parts_ptr": self.scratch.reserve(n_parts * 2 * dim),
+            "parts_ptr": Pointer("parts", torch.float32),
             "n_rows": n_rows,
-            "n_parts": n_parts,
             "steps": steps,
-            "threshold": options.threshold,
-            "scale": options.scale,
+            "threshold": dropout.threshold,
+            "scale": dropout.scale,
             "eps": options.eps,
-            "COLUMNS": SUM_COLUMNS,
-            "PARTS": SUM_PARTS,
         }
 
         def backward(has_grad_total: bool) -> Launcher:
-            launches = [
-                Launch(norm_backward, (n_parts,), arguments | {"n_grad_total_rows": n_rows * has_grad_total}),
-                Launch(norm_sum_parts, (ceil_div(2 * dim, SUM_COLUMNS),), arguments),
-            ]
-            return Launcher(
-                x.device, (*Inputs._fields, "total", "grad_normed", "grad_total", "scratch", *GRADIENTS), launches
-            )
+            launch = Launch(norm_backward, (n_parts,), arguments | {"n_grad_total_rows": n_rows * has_grad_total})
+            return Launcher(x.device, (*Inputs._fields, *rows[1:], "parts"), [launch])
 
-        forward = [Launch(norm_forward, (blocks,), arguments)]
-        self.launch_forward = Launcher(x.device, (*Inputs._fields, "normed", "total"), forward)
         self.launch_backward, self.launch_backward_of_normed = backward(True), backward(False)
+        self.launch_forward = Launcher(
+            x.device,
+            (*Inputs._fields, "normed", "total"),
+            [Launch(norm_forward, (blocks,), arguments)],
+            upcoming=self.launch_backward.launches if request.needs_gradient else (),
+        )
 
     def forward(self, inputs: Inputs) -> Sequence[Tensor]:
         normed = empty_like(inputs.x)
@@ -209,11 +180,7 @@ class KernelPlan(Plan):
             launch, grad_total = self.launch_backward_of_normed, total  # That launch reads none of it.
         grad_residual = empty_like(total)
         grad_x = grad_residual if inputs.draws is None else empty_like(total)
-        gradients = (
-            grad_x,
-            grad_residual,
-            empty_like(inputs.weight),
-            None if inputs.bias is None else empty_like(inputs.bias),
-        )
-        launch(*inputs, total, grad_normed, grad_total, self.scratch.allocate(), *gradients)
-        return *gradients, None
+        parts = torch.empty(size=self.parts_shape, dtype=torch.float32, device=total.device)
+        launch(*inputs, total, grad_normed, grad_total, grad_x, grad_residual, parts)
+        grad_weight, grad_bias = parts.sum(0).unbind()
+        return grad_x, grad_residual, grad_weight, None if inputs.bias is None else grad_bias, None

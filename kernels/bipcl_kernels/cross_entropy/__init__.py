@@ -1,117 +1,81 @@
-"""The tiled softmax cross-entropy under all four losses. Not public.
+"""The core under every loss: a masked log-sum-exp and its gradient. Not public.
 
-    loss_i = log(exp(s_i) + Σ_j exp(s_ij)) − s_i,     s_ij = query_i · key_j / temperature + bias_j
+    loss_i = log(exp(s_i) + Σ_j exp(s_ij)) − s_i,     s_ij = scale · query_i · key_j + bias_j
 
-s_i is the logit of query i's positive, and the sum runs over its negatives. Every backend keeps the positive apart
-from that sum, so that a nearly solved query keeps its small loss and gradient.
+s_i is the logit of query i's positive. The sum runs over the keys whose id differs from the query's, and a bias of -inf
+leaves a key out for every query. The positive stays apart from that sum, so that a nearly solved query keeps its small
+gradient. In a two-way softmax the keys are queries too, and each tile of logits serves its rows and its columns.
+
+A loss says which rows are its queries, keys and positives, and how its rows are reduced. `Loss` then picks the route.
 """
 
+import functools
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..backends import triton_row_obstacle, trusted_kernel_plan
-from ..checks import FLOATS, INDICES, check_floats, check_optional, check_shape, check_temperature
-from ..op import Plan, Request
-from ..precision import sum_dtype
+from ..op import ByAutograd, Plan, Request
+from ..precision import sum_dtype, widened
 from ..trial import KernelOp
-from . import traced
-from .fallback import FallbackPlan
-from .problem import Inputs, Pairing, Problem
-
-__all__ = ["CrossEntropyOp", "Inputs", "Pairing", "Problem", "check_common", "check_pairs"]
+from . import one_pass
+from .one_pass import LossAndGradients
 
 BACKENDS = {"triton": triton_row_obstacle}
 
-
-def check_common(inputs: Inputs, temperature: Any, reduction: str) -> float:
-    """Checks the temperature, in either form, and the reduction. Returns the number."""
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    check_optional("temperature", inputs.temperature, FLOATS, inputs.queries.device, (), (1,))
-    return check_temperature(temperature)
+FORMULA_LOGITS = 1 << 13
+"""Up to this many logits in a group, the time goes to dispatch, and torch's own backward pass is the faster."""
+FORMULA_QUERIES = 16
+"""With so few queries in a group, the logits are smaller than the keys, and tiles have nothing to save."""
 
 
-def check_pairs(inputs: Any, ranks: int = 1) -> None:
-    """Checks the two sides `a` and `b` of a loss on cosines, and what they have for each pair of rows."""
-    a, b = inputs.queries, inputs.positives
-    check_floats(a=a, b=b)
-    if a.ndim not in (2, 3) or a.shape[-1] == 0:
-        raise ValueError(f"a must have shape [N, d] or [G, N, d] with d ≥ 1, got {list(a.shape)}")
-    check_shape("b", b, (*a.shape[:-2], ranks * a.shape[-2], a.shape[-1]))
-    check_optional("ids", inputs.ids, INDICES, a.device, b.shape[-2:-1], b.shape[:-1])
-    check_optional("valid", inputs.valid, (torch.bool,), a.device, b.shape[-2:-1], b.shape[:-1])
+class Extent(NamedTuple):
+    """The sizes that decide a loss's route."""
+
+    n_groups: int
+    n_queries: int
+    n_keys: int
+    """These two are counted within a group."""
+    loss_shape: tuple[int, ...]
 
 
-class CrossEntropyOp(KernelOp):
-    """A loss adds its options, its checks and its formula, and says which `Problem` a call is."""
-
-    inputs_type = Inputs
-    autocast = ("queries", "positives", "negatives")
+class Loss(KernelOp):
+    """An op on the core. Its first input holds the queries, and its options have a `reduction`."""
 
     @abstractmethod
-    def problem(self, inputs: Inputs, options: Any) -> Problem: ...
+    def extent(self, inputs: Any, options: Any) -> Extent: ...
 
-    def make_plan(self, inputs: Inputs, options: Any, request: Request) -> Plan:
-        problem = self.problem(inputs, options)
-        plan = trusted_kernel_plan(self, BACKENDS["triton"], inputs, options, request)
-        plan = plan or FallbackPlan(problem, inputs, request.needs_gradient)
-        if not request.traced:
-            return plan
-        if request.needs_gradient and traced.can_take_gradients_early(problem, inputs, request):
-            return traced.EarlyGradients(plan, request)
-        return traced.Recomputed(self.make_plan(inputs, options, Request(frozenset())), plan)
+    @abstractmethod
+    def by_tiles(self, inputs: Any, options: Any, needs_gradient: frozenset[str]) -> LossAndGradients:
+        """The loss on the core's fallback."""
 
-    def allocate(self, inputs: Inputs, options: Any, request: Request) -> list[Tensor]:
-        problem = self.problem(inputs, options)
-        loss = inputs.queries.new_empty(problem.loss_shape, dtype=sum_dtype(inputs.queries))
-        if not traced.can_take_gradients_early(problem, inputs, request):
+    def make_plan(self, inputs: Any, options: Any, request: Request) -> Plan | ByAutograd:
+        n_groups, n_queries, n_keys, loss_shape = self.extent(inputs, options)
+        is_empty = n_groups * n_queries * n_keys == 0
+        is_small = n_queries * n_keys <= FORMULA_LOGITS or n_queries <= FORMULA_QUERIES
+        kernels = trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request, has_work=not is_empty)
+
+        if kernels is not None:
+            if not request.traced:
+                return kernels
+            compute = one_pass.of_plan(kernels)
+        elif is_small or is_empty:
+            formula = functools.partial(self._wide_formula, options)
+            if not request.traced:
+                return ByAutograd(formula)
+            compute = one_pass.of_formula(formula, request)
+        else:
+            compute = self.by_tiles(inputs, options, request.needs_gradient)
+        return one_pass.OnePass(compute, request, one_pass.can_be_early(inputs, options, loss_shape, request))
+
+    def allocate(self, inputs: Any, options: Any, request: Request) -> list[Tensor]:
+        loss_shape = self.extent(inputs, options).loss_shape
+        loss = inputs[0].new_empty(loss_shape, dtype=sum_dtype(inputs[0]))
+        if not one_pass.can_be_early(inputs, options, loss_shape, request):
             return [loss]
         needed = [getattr(inputs, name) for name in sorted(request.needs_gradient)]
         return [loss, *(x.new_empty(x.shape) for x in needed)]
 
-    def kernel_plan(self, inputs: Inputs, options: Any, request: Request) -> Plan:
-        from .kernel import make_plan
-
-        problem = self.problem(inputs, options)
-        has_negatives = problem.n_negatives or problem.pairing not in (Pairing.SEPARATE, Pairing.TARGETS)
-        if not (inputs.queries.numel() and has_negatives):  # There is no product to take.
-            return FallbackPlan(problem, inputs, request.needs_gradient)
-        return make_plan(problem, inputs, request.needs_gradient)
-
-    def variant(self, inputs: Inputs, options: Any) -> tuple[Any, ...]:
-        problem = self.problem(inputs, options)
-        flags = problem.is_bounded(inputs), problem.smoothing > 0
-        return inputs.queries.shape[-1], problem.size_unit, problem.pairing, problem.reduction, *flags
-
-    def sample(self, inputs: Inputs, options: Any, generator: torch.Generator) -> tuple[Inputs, Any]:
-        problem, dim = self.problem(inputs, options), inputs.queries.shape[-1]
-        groups = (2,) if problem.cosine else ()
-        n_rows, n_negatives = (150, 300) if problem.size_unit == 1 else (144, 304)  # Several tiles, the last ragged.
-        rows, negatives = (*groups, n_rows), (*groups, n_negatives)
-
-        def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator)
-
-        ids = torch.randint(300, rows, generator=generator)
-        if problem.ignore_index is not None:
-            ids[::7] = problem.ignore_index
-        queries = normal(*rows, dim)
-        sample = Inputs(
-            queries=queries,
-            positives=(0.1 * queries + normal(*rows, dim)) / dim**0.5,
-            negatives=normal(*negatives, dim) / dim**0.5,
-            temperature=torch.tensor(0.25),
-            bias=normal(*negatives),
-            positive_log_q=normal(*rows),
-            negative_log_q=normal(*negatives),
-            ids=ids,
-            negative_ids=torch.randint(300, negatives, generator=generator),
-            valid=normal(*rows) < 1,
-        )
-        if "fixed_temperature" in options._fields:
-            needs_low_temperature = problem.cosine and not problem.is_bounded(inputs)
-            options = options._replace(fixed_temperature=0.035 if needs_low_temperature else 0.25)
-        return sample, options
+    def _wide_formula(self, options: Any, inputs: Any) -> Tensor:
+        return self.formula(widened(inputs), options)[0]

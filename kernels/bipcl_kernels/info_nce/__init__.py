@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..checks import INDICES, check_floats, check_optional, check_shape
-from ..cross_entropy import CrossEntropyOp, Inputs, Pairing, Problem, check_common, check_pairs
-from ..cross_entropy.layer import TemperatureLoss
+from ..contrast import Contrast, ContrastLoss, Inputs, check_common, check_pairs, temperature_of
+from ..contrast.layer import TemperatureLoss
+from ..cross_entropy.reference import reduced
 from ..precision import autocast_inputs
 from . import reference
 from .gather import check_equal_rows, gather_rows, has_peers
@@ -47,7 +48,7 @@ def info_nce(
         backend: "torch", "triton", or None for the fastest that can run.
     """
     number, tensor = (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
-    inputs = Inputs(a, b, negatives, tensor, ids=ids, negative_ids=negative_ids, valid=valid)
+    inputs = Inputs(a, b, negatives, tensor, ids, valid, negative_ids)
     options = Options(number, symmetric, in_batch, reduction, backend)
     if not in_batch and (negatives is None or symmetric or gather):
         raise ValueError("in_batch=False needs negatives, and goes with neither symmetric nor gather")
@@ -73,7 +74,6 @@ def _each_direction(inputs: Inputs, options: Options, gather: bool) -> Tensor:
     inputs = autocast_inputs(inputs, OP.autocast)
     options = OP.check(inputs, options)
     a, b, ids, valid = inputs.queries, inputs.positives, inputs.ids, inputs.valid
-    assert b is not None
     ranks = torch.distributed.get_world_size() if gather else 1
     if gather:
         check_equal_rows(a)
@@ -92,7 +92,7 @@ def _each_direction(inputs: Inputs, options: Options, gather: bool) -> Tensor:
     return loss * ranks / valid.sum(-1).clamp(min=1) if counts_all_ranks and valid is not None else loss
 
 
-class InfoNCE(CrossEntropyOp):
+class InfoNCE(ContrastLoss):
     name = "info_nce"
     options_type = Options
 
@@ -104,22 +104,22 @@ class InfoNCE(CrossEntropyOp):
         if negatives is not None:
             check_floats(a=a, negatives=negatives)
             tail = (negatives.shape[-2] if negatives.ndim > 1 else 1, a.shape[-1])
+            if a.ndim == 2 and negatives.ndim == 3 and options.in_batch:
+                raise ValueError(
+                    f"negatives of shape {list(negatives.shape)} give each row its own, which needs in_batch=False"
+                )
             per_query = [(a.shape[0], *tail)] if a.ndim == 2 and not options.in_batch else []
             check_shape("negatives", negatives, (*a.shape[:-2], *tail), *per_query)
             check_optional("negative_ids", inputs.negative_ids, INDICES, a.device, tail[:1], negatives.shape[:-1])
-        temperature = check_common(inputs, options.fixed_temperature, options.reduction)
-        return options._replace(fixed_temperature=temperature)
+        return check_common(inputs, options)
 
-    def problem(self, inputs: Inputs, options: Options) -> Problem:
+    def contrast(self, inputs: Inputs, options: Options) -> Contrast:
         a, negatives = inputs.queries, inputs.negatives
         groups, n_rows = tuple(a.shape[:-2]), a.shape[-2]
-        pairing = Pairing.SYMMETRIC if options.symmetric else Pairing.IN_BATCH if options.in_batch else Pairing.SEPARATE
         loss_shape = (*groups, n_rows * (2 if options.symmetric else 1)) if options.reduction == "none" else groups
         if negatives is not None and negatives.ndim > a.ndim:  # Each query is a group, with its own negatives.
             groups, n_rows = (n_rows,), 1
-        return Problem(
-            pairing=pairing,
-            cosine=True,
+        return Contrast(
             n_groups=groups[0] if groups else 1,
             n_rows=n_rows,
             n_positives=n_rows * options.ranks,
@@ -127,24 +127,43 @@ class InfoNCE(CrossEntropyOp):
             temperature=options.fixed_temperature,
             reduction=options.reduction,
             loss_shape=loss_shape,
+            normalize=True,
+            in_batch=options.in_batch,
+            both_ways=options.symmetric,
         )
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
         sample, options = super().sample(inputs, options, generator)
         return sample, options._replace(ranks=1)
 
-    def formula(self, inputs: Any, options: Options) -> tuple[Tensor, ...]:
-        a, b, ids, valid = inputs.queries, inputs.positives, inputs.ids, inputs.valid
-        if inputs.negatives is not None:
-            b = torch.cat([b, inputs.negatives], -2)
-            ids = None if ids is None else torch.cat([ids, inputs.negative_ids], -1)
-            valid = None if valid is None else F.pad(valid, (0, inputs.negatives.shape[-2]), value=True)
-        temperature = options.fixed_temperature if inputs.temperature is None else inputs.temperature
+    def formula(self, inputs: Any, options: Options) -> tuple[Tensor]:
+        a, b, negatives, _, ids, valid, negative_ids, *_ = inputs
+        temperature = temperature_of(inputs, options)
+        if negatives is not None and negatives.ndim > a.ndim:  # Each query is a group, with its own negatives.
+            ids, valid = (x if x is None else x[:, None] for x in (ids, valid))
+            grouped = Inputs(a[:, None], b[:, None], negatives, inputs.temperature, ids, valid, negative_ids)
+            (losses,) = self.formula(grouped, options._replace(reduction="none"))
+            return (reduced(losses[:, 0], inputs.valid, options.reduction),)
+
+        if negatives is not None:
+            if ids is not None:
+                ids = torch.cat([ids.expand(b.shape[:-1]), negative_ids.expand(negatives.shape[:-1])], -1)
+            valid = None if valid is None else F.pad(valid, (0, negatives.shape[-2]), value=True)
+            b = torch.cat([b, negatives], -2)
         if options.symmetric and options.reduction == "none":  # The op gives each direction's losses.
             halves = [reference.info_nce(x, y, temperature, valid, ids, reduction="none") for x, y in ((a, b), (b, a))]
             return (torch.cat(halves, -1),)
-        flags: dict[str, Any] = {name: getattr(options, name) for name in ("symmetric", "in_batch", "reduction")}
-        return (reference.info_nce(a, b, temperature, valid, ids, **flags),)
+        loss = reference.info_nce(
+            a,
+            b,
+            temperature,
+            valid,
+            ids,
+            symmetric=options.symmetric,
+            in_batch=options.in_batch,
+            reduction=options.reduction,
+        )
+        return (loss,)
 
 
 OP = InfoNCE()

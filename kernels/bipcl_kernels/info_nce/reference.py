@@ -3,10 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..cross_entropy.reference import cross_entropy
+from ..contrast.reference import unit_rows
+from ..cross_entropy.reference import cross_entropy, without_padding
 
 
 def info_nce(
@@ -22,7 +22,8 @@ def info_nce(
 ) -> Tensor:
     """Rows of b past those of a are extra negatives. `valid` and `ids` cover all of b."""
     n, m = a.shape[-2], b.shape[-2]
-    logits = F.normalize(a, dim=-1) / temperature @ F.normalize(b, dim=-1).mT
+    valid_queries = None if valid is None else valid[..., :n]
+    logits = unit_rows(without_padding(a, valid_queries)) / temperature @ unit_rows(without_padding(b, valid)).mT
     if ids is not None or valid is not None or not in_batch:
         is_negative = torch.arange(m, device=a.device) >= (0 if in_batch else n)
         if ids is not None:
@@ -31,8 +32,10 @@ def info_nce(
             is_negative = is_negative & valid[..., :n, None] & valid[..., None, :]
         is_positive = torch.eye(n, m, dtype=torch.bool, device=a.device)
         logits = logits.masked_fill(~(is_negative | is_positive), -math.inf)
-    targets, valid = torch.arange(n, device=a.device), None if valid is None else valid[..., :n]
-    loss = cross_entropy(logits, targets, valid, reduction)
+    targets = torch.arange(n, device=a.device)
+    loss = cross_entropy(logits, targets, valid_queries, reduction)
     if symmetric:
-        loss = (loss + cross_entropy(logits.mT if m == n else logits[..., :n].mT, targets, valid, reduction)) / 2
+        loss = (
+            loss + cross_entropy(logits.mT if m == n else logits[..., :n].mT, targets, valid_queries, reduction)
+        ) / 2
     return loss

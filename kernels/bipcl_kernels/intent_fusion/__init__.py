@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import trial
 from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
 from ..checks import check_count, check_floats, check_shape
 from ..op import Plan, Request
-from ..trial import KernelOp, size_unit
+from ..tilings import padded_count
+from ..trial import KernelOp
 from . import reference
 from .fallback import FallbackPlan
-from .inputs import Inputs
+from .inputs import Inputs, intent_unit
 
 
 def intent_fusion(
@@ -35,7 +37,10 @@ class Options(NamedTuple):
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
-    spills = Slower("past 128 features the fallback is faster") if x.shape[-1] > 128 else None
+    most = 256 // x.element_size()
+    spills = (
+        Slower(f"past {most} features the kernel spills, and the fallback is faster") if x.shape[-1] > most else None
+    )
     return triton_row_obstacle(x, max_width=256) or spills
 
 
@@ -66,20 +71,22 @@ class IntentFusionOp(KernelOp):
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
         """h, z, the gate and each row's log-sum-exp."""
         x = inputs.x
-        return [*(x.new_empty(x.shape) for _ in range(3)), x.new_empty(x.shape[:-1], dtype=torch.float32)]
+        lse = x.new_empty(padded_count(x.numel() // x.shape[-1]), dtype=torch.float32)
+        return [*(x.new_empty(x.shape) for _ in range(3)), lse]
 
     def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         from .kernel import KernelPlan
 
         return KernelPlan(inputs, request)
 
-    def variant(self, inputs: Inputs, options: Options) -> tuple[int, int, int]:
+    def variant(self, inputs: Inputs, options: Options) -> tuple[int, int]:
         dim, intents = inputs.prototypes.shape
-        return dim, size_unit(inputs.x.numel() // dim), size_unit(intents)
+        return dim, intent_unit(intents)
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
-        dim, *units = self.variant(inputs, options)
-        n_rows, n_intents = (141 if unit == 1 else 144 for unit in units)  # Several tiles, the last ragged.
+        dim, unit = self.variant(inputs, options)
+        n_rows = trial.STREAMED_ROWS
+        n_intents = n_rows // 48 * 16 + (unit == 1)  # K is streamed too, but never cut into parts.
         shapes = (n_rows, dim), (dim, n_intents), (2 * dim, dim)
         x, prototypes, gate_weight = (torch.randn(shape, generator=generator) for shape in shapes)
         return Inputs(x, 2 * prototypes / dim**0.5, gate_weight / dim**0.5), options

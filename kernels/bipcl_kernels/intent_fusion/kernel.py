@@ -2,7 +2,7 @@
 
 x is [N, d], P is [d, K], and W = [Wx; Wz] is [2d, d]. The [N, K] assignment lives only in registers:
 forward keeps each row's log-sum-exp, and backward recomputes the tiles from it. Nothing uses atomics, so
-results repeat bit for bit.
+results repeat bit for bit. Vectors with a value for each row are padded to ROW_UNIT.
 
 K is never a compile-time constant: with K = 1 folded in, the ptxas of triton 3.6 and 3.7 builds a wrong gate on Hopper.
 """
@@ -15,15 +15,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import tiles
+from .. import tilings
 from ..launch import Launch, Launcher, Pointer, Workspace, empty_like, kernel
 from ..op import Gradients, Plan, Request
-from ..tiles import LOG2_E, block_of, ceil_div, known_multiple, load_tile, matmul_options, split_loop, store_tile
-from ..trial import size_unit
-from .inputs import Inputs
-
-SUM_BLOCK = 512
-GRADIENTS = ("grad_x", "grad_prototypes", "grad_weight")
+from ..tiles import (
+    LOG2_E,
+    ROW_UNIT,
+    block_of,
+    ceil_div,
+    known_multiple,
+    load_tile,
+    matmul_options,
+    split_loop,
+    store_tile,
+)
+from ..tilings import padded_count
+from .inputs import Inputs, intent_unit
 
 
 @triton.jit
@@ -49,11 +56,10 @@ def fusion_forward(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROW_UNIT: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M rows. It streams the prototypes through an online softmax, then the gate's columns."""
-    n_rows, n_intents = known_multiple(n_rows, ROW_UNIT), known_multiple(n_intents, INTENT_UNIT)
+    n_intents = known_multiple(n_intents, INTENT_UNIT)
     rows = block_of(tl.program_id(0), BLOCK_M)
     features = tl.arange(0, BLOCK_D)
     is_row, is_feature = rows < n_rows, features < DIM
@@ -73,7 +79,7 @@ def fusion_forward(
         row_max = new_max
     z = (acc / sum_exp[:, None]).to(x.dtype)
     store_tile(z_ptr, rows, is_row, features, DIM, z)
-    tl.store(lse_ptr + rows, row_max + tl.log2(sum_exp), is_row)
+    tl.store(lse_ptr + rows, row_max + tl.log2(sum_exp), rows < tl.cdiv(n_rows, ROW_UNIT) * ROW_UNIT)
 
     # A wide W does not fit shared memory, so it goes by in column blocks, and slices of x and z are read back.
     COLUMNS: tl.constexpr = min(BLOCK_D, BLOCK_N)
@@ -114,14 +120,13 @@ def fusion_backward_rows(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROW_UNIT: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M rows. It writes their gradient, and those of the gate's logits and of z.
 
     `delta` is each row's Σ grad_z ⊙ z, which softmax's backward subtracts.
     """
-    n_rows, n_intents = known_multiple(n_rows, ROW_UNIT), known_multiple(n_intents, INTENT_UNIT)
+    n_intents = known_multiple(n_intents, INTENT_UNIT)
     rows = block_of(tl.program_id(0), BLOCK_M)
     features = tl.arange(0, BLOCK_D)
     is_row, is_feature = rows < n_rows, features < DIM
@@ -144,7 +149,7 @@ def fusion_backward_rows(
     grad_z = grad_z.to(dtype)
     delta = tl.sum(grad_z.to(tl.float32) * load_tile(z_ptr, rows, is_row, features, DIM).to(tl.float32), 1)
     store_tile(total_grad_z_ptr, rows, is_row, features, DIM, grad_z)
-    tl.store(delta_ptr + rows, delta, is_row)
+    tl.store(delta_ptr + rows, delta, rows < tl.cdiv(n_rows, ROW_UNIT) * ROW_UNIT)
 
     x = load_tile(x_ptr, rows, is_row, features, DIM)
     lse = tl.load(lse_ptr + rows, is_row, other=0.0)
@@ -176,7 +181,6 @@ def fusion_backward_weights(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROW_UNIT: tl.constexpr,
     INTENT_UNIT: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M columns of P, Wx or Wz, and sums their gradient over one part of the rows.
@@ -184,12 +188,13 @@ def fusion_backward_weights(
     Each part has a line of `parts`, which holds the three gradients one after the other. Tiles are
     transposed, so that the assignment is a product's left operand, which can stay in registers.
     """
-    n_rows, n_intents = known_multiple(n_rows, ROW_UNIT), known_multiple(n_intents, INTENT_UNIT)
+    n_intents = known_multiple(n_intents, INTENT_UNIT)
     block, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
     features = tl.arange(0, BLOCK_D)
     is_feature = features < DIM
     first = part * steps * BLOCK_N
     last = tl.minimum(first + steps * BLOCK_N, n_rows)
+    padded_last = tl.cdiv(last, ROW_UNIT) * ROW_UNIT
     parts_ptr += part * DIM * (n_intents + 2 * DIM)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
 
@@ -201,8 +206,8 @@ def fusion_backward_weights(
             rows = start + tl.arange(0, BLOCK_N)
             x = load_tile(x_ptr, rows, rows < last, features, DIM)
             grad_z = load_tile(total_grad_z_ptr, rows, rows < last, features, DIM)
-            lse = tl.load(lse_ptr + rows, rows < last, other=0.0)
-            delta = tl.load(delta_ptr + rows, rows < last, other=0.0)
+            lse = tl.load(lse_ptr + rows, rows < padded_last, other=0.0)
+            delta = tl.load(delta_ptr + rows, rows < padded_last, other=0.0)
             # Lanes past K may overflow. They mix with no other lane, and are not stored.
             assignment = tl.exp2(tl.dot(prototypes, tl.trans(x), input_precision=PRECISION) * LOG2_E - lse[None, :])
             acc = tl.dot(assignment.to(x.dtype), grad_z, acc, input_precision=PRECISION)
@@ -223,89 +228,59 @@ def fusion_backward_weights(
         store_tile(parts_ptr + DIM * (n_intents + half * DIM), features, is_feature, columns, DIM, tl.trans(acc))
 
 
-@kernel
-def fusion_sum_parts(
-    parts_ptr: tl.tensor,
-    grad_prototypes_ptr: tl.tensor,
-    grad_weight_ptr: tl.tensor,
-    n_parts: tl.int32,
-    n_intents: tl.int32,
-    DIM: tl.constexpr,
-    INTENT_UNIT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program owns BLOCK elements of the weights' gradients, and adds up their parts."""
-    prototype_size = known_multiple(n_intents, INTENT_UNIT).to(tl.int64) * DIM
-    size = prototype_size + 2 * DIM * DIM
-    elements = block_of(tl.program_id(0), BLOCK)
-    acc = tl.zeros([BLOCK], tl.float32)
-    for part in tl.range(n_parts, loop_unroll_factor=4):
-        acc += tl.load(parts_ptr + part * size + elements, elements < size, other=0.0)
-    gradient = acc.to(grad_weight_ptr.dtype.element_ty)
-    is_prototype = elements < prototype_size
-    tl.store(grad_prototypes_ptr + elements, gradient, is_prototype)
-    tl.store(grad_weight_ptr + (elements - prototype_size), gradient, ~is_prototype & (elements < size))
-
-
 class KernelPlan(Plan):
     def __init__(self, inputs: Inputs, request: Request) -> None:
         x, (dim, n_intents) = inputs.x, inputs.prototypes.shape
         n_rows = math.prod(x.shape[:-1])
-        tiling = tiles.choose_tiling(x, long_stream=False)
-        row_blocks = ceil_div(n_rows, tiling.block_m)
-        column_blocks = ceil_div(n_intents, tiling.block_m) + 2 * ceil_div(dim, tiling.block_m)
-        split = split_loop(n_rows, tiling.block_n, column_blocks, x.device)
-        weight_elements = dim * (n_intents + 2 * dim)
+        forward, by_rows, by_weights = (
+            matmul_options(x, tilings.choose(name, x))
+            for name in ("fusion_forward", "fusion_backward_rows", "fusion_backward_weights")
+        )
+        column_blocks = ceil_div(n_intents, by_weights["BLOCK_M"]) + 2 * ceil_div(dim, by_weights["BLOCK_M"])
+        split = split_loop(n_rows, by_weights["BLOCK_N"], column_blocks, x.device)
+        self.weight_sizes = [dim * n_intents, 2 * dim * dim]
+        self.parts_shape = (split.parts, sum(self.weight_sizes))
+        self.padded_rows = padded_count(n_rows)
 
         # The compiler is promised the gate and the log-sum-exp as tensors of their own.
         self.traced = request.traced
         state = ("gate", "lse") if self.traced else ("workspace",)
         self.workspace = Workspace("workspace", x.device)
-        scratch_size = 2 * x.numel() * x.element_size() + 4 * split.parts * weight_elements
-        self.scratch = self.workspace.or_own(
-            scratch_size if request.needs_gradient and not request.traced else math.inf
-        )
-        names = ("x", "prototypes", "h", "z", "grad_h", "grad_z", *GRADIENTS)
-        arguments = matmul_options(x, tiling) | {f"{name}_ptr": Pointer(name, x.dtype) for name in names}
-        arguments |= {
+        self.scratch = self.workspace.or_own(2 * x.nbytes if request.needs_gradient and not self.traced else math.inf)
+        names = ("x", "prototypes", "h", "z", "grad_h", "grad_z", "grad_x")
+        arguments = {f"{name}_ptr": Pointer(name, x.dtype) for name in names} | {
             "weight_ptr": Pointer("gate_weight", x.dtype),
             "gate_ptr": Pointer("gate", x.dtype) if self.traced else self.workspace.reserve(n_rows * dim, x.dtype),
-            "lse_ptr": Pointer("lse", torch.float32) if self.traced else self.workspace.reserve(n_rows),
+            "lse_ptr": Pointer("lse", torch.float32) if self.traced else self.workspace.reserve(self.padded_rows),
             "grad_gate_logits_ptr": self.scratch.reserve(n_rows * dim, x.dtype),
             "total_grad_z_ptr": self.scratch.reserve(n_rows * dim, x.dtype),
-            "delta_ptr": self.scratch.reserve(n_rows),
-            "parts_ptr": self.scratch.reserve(split.parts * weight_elements),
+            "delta_ptr": self.scratch.reserve(self.padded_rows),
+            "parts_ptr": Pointer("parts", torch.float32),
             "n_rows": n_rows,
             "n_intents": n_intents,
-            "n_parts": split.parts,
             "steps": split.steps,
-            "ROW_UNIT": size_unit(n_rows),
-            "INTENT_UNIT": size_unit(n_intents),
-            "BLOCK": SUM_BLOCK,
+            "INTENT_UNIT": intent_unit(n_intents),
         }
-        weight_launches = [
-            Launch(fusion_backward_weights, (column_blocks, split.parts), arguments),
-            Launch(fusion_sum_parts, (ceil_div(weight_elements, SUM_BLOCK),), arguments),
-        ]
+        weights = Launch(fusion_backward_weights, (column_blocks, split.parts), arguments | by_weights)
 
         def backward(has_grad_z: bool) -> Launcher:
-            rows = Launch(fusion_backward_rows, (row_blocks,), arguments | {"n_grad_z_rows": n_rows * has_grad_z})
-            return Launcher(
-                x.device,
-                (*Inputs._fields, "z", *state, "grad_h", "grad_z", "scratch", *GRADIENTS),
-                [rows, *weight_launches],
-            )
+            grid, own = (ceil_div(n_rows, by_rows["BLOCK_M"]),), {"n_grad_z_rows": n_rows * has_grad_z}
+            names = (*Inputs._fields, "z", *state, "grad_h", "grad_z", "scratch", "grad_x", "parts")
+            return Launcher(x.device, names, [Launch(fusion_backward_rows, grid, arguments | by_rows | own), weights])
 
-        self.launch_forward = Launcher(
-            x.device, (*Inputs._fields, "h", "z", *state), [Launch(fusion_forward, (row_blocks,), arguments)]
-        )
         self.launch_backward, self.launch_backward_of_h = backward(has_grad_z=True), backward(has_grad_z=False)
+        self.launch_forward = Launcher(
+            x.device,
+            (*Inputs._fields, "h", "z", *state),
+            [Launch(fusion_forward, (ceil_div(n_rows, forward["BLOCK_M"]),), arguments | forward)],
+            upcoming=self.launch_backward.launches if request.needs_gradient else (),
+        )
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         h = empty_like(inputs.x)
         results: tuple[Tensor, ...]
         if self.traced:
-            results = h, torch.empty_like(h), torch.empty_like(h), h.new_empty(h.shape[:-1], dtype=torch.float32)
+            results = h, torch.empty_like(h), torch.empty_like(h), h.new_empty(self.padded_rows, dtype=torch.float32)
         else:
             results = h, torch.empty_like(h), self.workspace.allocate()
         self.launch_forward(*inputs, *results)
@@ -319,7 +294,8 @@ class KernelPlan(Plan):
             grad_h = torch.zeros_like(x)
         if grad_z is None:
             launch, grad_z = self.launch_backward_of_h, grad_h  # That launch reads none of it.
-        gradients = empty_like(x), empty_like(prototypes), empty_like(gate_weight)
+        grad_x, parts = empty_like(x), torch.empty(size=self.parts_shape, dtype=torch.float32, device=x.device)
         scratch = None if self.scratch is self.workspace else self.scratch.allocate()
-        launch(*inputs, *saved, grad_h, grad_z, scratch, *gradients)
-        return gradients
+        launch(*inputs, *saved, grad_h, grad_z, scratch, grad_x, parts)
+        grad_prototypes, grad_weight = parts.sum(0).split_with_sizes(self.weight_sizes)
+        return grad_x, grad_prototypes.view_as(prototypes), grad_weight.view_as(gate_weight)

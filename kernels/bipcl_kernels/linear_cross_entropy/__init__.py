@@ -1,11 +1,13 @@
 """A linear layer and the cross-entropy of its outputs, without stored logits."""
 
-import math
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import trial
 from ..checks import (
     FLOATS,
     INDICES,
@@ -17,8 +19,14 @@ from ..checks import (
     check_shape,
     check_tensor,
 )
-from ..cross_entropy import CrossEntropyOp, Inputs, Pairing, Problem, check_common
-from . import reference
+from ..cross_entropy import Extent, Loss
+from ..cross_entropy.checks import check_reduction, valid_targets
+from ..cross_entropy.one_pass import LossAndGradients
+from ..cross_entropy.reference import without_padding
+from ..op import Plan, Request
+from ..precision import sum_dtype
+from . import fallback, reference
+from .inputs import Inputs, Options
 
 
 def linear_cross_entropy(
@@ -27,9 +35,11 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    weight: None = None,
     reduction: str = "mean",
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
+    options: Any = None,
     backend: str | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(input, linear_weight, linear_bias), target)`, in fp32 (fp64 for fp64 inputs).
@@ -39,70 +49,98 @@ def linear_cross_entropy(
         linear_weight: [V, d], a row for each class or item.
         target: integers [...], each in [0, V) or equal to `ignore_index`.
         linear_bias: [V].
+        weight: torch's class weights, which must be None.
         reduction: "mean" or "sum" over the targets that are not ignored, or "none" for [...]. As in torch, the mean
             of no targets is NaN.
-        ignore_index: the target of a position that is padding. None means -100.
+        ignore_index: the target of a position that is padding, whatever it holds. None means -100.
         label_smoothing: the share of each target that is spread over all classes.
+        options: torch's settings for its own chunking, which have no effect here.
         backend: "torch", "triton", or None for the fastest that can run.
     """
-    options = Options(-100 if ignore_index is None else ignore_index, label_smoothing, reduction, backend)
-    return OP(Inputs(input, negatives=linear_weight, bias=linear_bias, ids=target), options)
+    _refuse_class_weights(weight)
+    if getattr(target, "dtype", None) == torch.uint8:
+        target = target.long()
+    inputs = Inputs(input, linear_weight, target, linear_bias)
+    own_options = Options(-100 if ignore_index is None else ignore_index, reduction, backend)
+    if label_smoothing == 0:
+        return OP(inputs, own_options)
+    smoothing = check_number("label_smoothing", label_smoothing, most=1)
+    return OP(inputs, own_options) + smoothing * _smoothing_term(inputs, own_options)
 
 
-class Options(NamedTuple):
-    ignore_index: int
-    label_smoothing: float
-    reduction: str
-    backend: str | None
+def _refuse_class_weights(weight: Any) -> None:
+    if weight is not None:
+        raise ValueError("class weights are not supported: pass reduction='none', and weight those losses by target")
 
 
-class LinearCrossEntropy(CrossEntropyOp):
+def _smoothing_term(inputs: Inputs, options: Options) -> Tensor:
+    """How far the target's logit lies above the mean logit. That is linear in the weights, so it needs no logits."""
+    x, weight, target, bias = inputs
+    dtype, is_target = sum_dtype(x), target != options.ignore_index
+    target = target.where(is_target, 0)
+    towards_target = F.embedding(target, weight).to(dtype) - weight.mean(0, dtype=dtype)
+    leads = (without_padding(x, is_target) * towards_target).sum(-1)
+    if bias is not None:
+        leads = leads + (F.embedding(target, bias[:, None])[..., 0] - bias.mean(dtype=dtype)).where(is_target, 0)
+    if options.reduction == "none":
+        return leads
+    return leads.sum() if options.reduction == "sum" else leads.sum() / is_target.sum().clamp(min=1)
+
+
+class LinearCrossEntropy(Loss):
     name = "linear_cross_entropy"
+    inputs_type = Inputs
     options_type = Options
+    autocast = ("input", "linear_weight")
 
-    def check(self, inputs: Any, options: Options) -> Options:
-        x, weight = inputs.queries, inputs.negatives
+    def check(self, inputs: Inputs, options: Options) -> Options:
+        x, weight = inputs.input, inputs.linear_weight
         check_floats(input=x, linear_weight=weight)
         if x.ndim == 0 or x.shape[-1] == 0:
             raise ValueError(f"input must have shape [..., d] with d ≥ 1, got {list(x.shape)}")
         if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != x.shape[-1]:
             raise ValueError(f"linear_weight must have shape [V, {x.shape[-1]}] with V ≥ 1, got {list(weight.shape)}")
-        check_tensor("target", inputs.ids, INDICES, x.device)
-        check_shape("target", inputs.ids, x.shape[:-1])
-        check_optional("linear_bias", inputs.bias, FLOATS, x.device, weight.shape[:1])
-        check_common(inputs, 1.0, options.reduction)
-        return options._replace(
-            ignore_index=check_integer("ignore_index", options.ignore_index),
-            label_smoothing=check_number("label_smoothing", options.label_smoothing, most=1),
-        )
+        check_tensor("target", inputs.target, INDICES, x.device)
+        check_shape("target", inputs.target, x.shape[:-1])
+        check_optional("linear_bias", inputs.linear_bias, FLOATS, x.device, weight.shape[:1])
+        check_reduction(options.reduction)
+        return Options(check_integer("ignore_index", options.ignore_index), options.reduction, options.backend)
 
-    def problem(self, inputs: Any, options: Options) -> Problem:
-        rows = tuple(inputs.queries.shape[:-1])
-        return Problem(
-            pairing=Pairing.TARGETS,
-            cosine=False,
-            n_groups=1,
-            n_rows=math.prod(rows),
-            n_positives=0,
-            n_negatives=inputs.negatives.shape[0],
-            temperature=1.0,
-            reduction=options.reduction,
-            loss_shape=rows if options.reduction == "none" else (),
-            ignore_index=options.ignore_index,
-            smoothing=options.label_smoothing,
-        )
+    def extent(self, inputs: Inputs, options: Options) -> Extent:
+        loss_shape = tuple(inputs.target.shape) if options.reduction == "none" else ()
+        return Extent(1, inputs.target.numel(), inputs.linear_weight.shape[0], loss_shape)
 
-    def formula(self, inputs: Any, options: Options) -> tuple[Tensor, ...]:
+    def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
+        x, weight, target, bias = inputs
+        x = without_padding(x, valid_targets(target, None, options.ignore_index, n_classes=weight.shape[0]))
         loss = reference.linear_cross_entropy(
-            inputs.queries,
-            inputs.negatives,
-            inputs.ids.long(),
-            linear_bias=None if inputs.bias is None else inputs.bias.to(inputs.queries.dtype),
+            x if x.ndim == 2 else x.reshape(-1, x.shape[-1]),
+            weight,
+            target.flatten().long(),
+            linear_bias=None if bias is None else bias.to(x.dtype),
             reduction=options.reduction,
             ignore_index=options.ignore_index,
-            label_smoothing=options.label_smoothing,
         )
-        return (loss,)
+        return (loss.view(target.shape) if options.reduction == "none" else loss,)
+
+    def by_tiles(self, inputs: Inputs, options: Options, needs_gradient: frozenset[str]) -> LossAndGradients:
+        return functools.partial(fallback.loss_and_gradients, options, needs_gradient)
+
+    def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        from .kernel import KernelPlan
+
+        return KernelPlan(inputs, options, request.needs_gradient)
+
+    def variant(self, inputs: Inputs, options: Options) -> tuple[int, str]:
+        return inputs.input.shape[-1], options.reduction
+
+    def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
+        dim = inputs.input.shape[-1]
+        size = trial.streamed_rows(dim)
+        x, weight = torch.randn(2, size, dim, generator=generator)
+        target = torch.randint(size, (size,), generator=generator)
+        target[::7] = options.ignore_index
+        return Inputs(x, weight / dim**0.5, target, torch.randn(size, generator=generator)), options
 
 
 OP = LinearCrossEntropy()
@@ -118,13 +156,16 @@ class LinearCrossEntropyLoss(nn.Module):
         *,
         bias: bool = False,
         reduction: str = "mean",
+        weight: None = None,
         ignore_index: int | None = -100,
         label_smoothing: float = 0.0,
+        options: Any = None,
         backend: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        _refuse_class_weights(weight)
         in_features = check_count("in_features", in_features, 1)
         num_classes = check_count("num_classes", num_classes, 1)
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)

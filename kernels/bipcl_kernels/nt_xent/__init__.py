@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..cross_entropy import CrossEntropyOp, Inputs, Pairing, Problem, check_common, check_pairs
-from ..cross_entropy.layer import TemperatureLoss
+from ..contrast import Contrast, ContrastLoss, Inputs, check_common, check_pairs, temperature_of
+from ..contrast.layer import TemperatureLoss
 from . import reference
 
 
@@ -40,19 +40,17 @@ class Options(NamedTuple):
     backend: str | None
 
 
-class NTXent(CrossEntropyOp):
+class NTXent(ContrastLoss):
     name = "nt_xent"
     options_type = Options
 
     def check(self, inputs: Inputs, options: Options) -> Options:
         check_pairs(inputs)
-        return options._replace(fixed_temperature=check_common(inputs, options.fixed_temperature, options.reduction))
+        return check_common(inputs, options)
 
-    def problem(self, inputs: Inputs, options: Options) -> Problem:
+    def contrast(self, inputs: Inputs, options: Options) -> Contrast:
         *groups, n_rows, _ = inputs.queries.shape
-        return Problem(
-            pairing=Pairing.VIEWS,
-            cosine=True,
+        return Contrast(
             n_groups=groups[0] if groups else 1,
             n_rows=n_rows,
             n_positives=n_rows,
@@ -60,11 +58,14 @@ class NTXent(CrossEntropyOp):
             temperature=options.fixed_temperature,
             reduction=options.reduction,
             loss_shape=(*groups, 2 * n_rows) if options.reduction == "none" else tuple(groups),
+            normalize=True,
+            in_batch=True,
+            both_ways=True,
+            own_side=True,
         )
 
     def formula(self, inputs: Any, options: Options) -> tuple[Tensor, ...]:
-        temperature = options.fixed_temperature if inputs.temperature is None else inputs.temperature
-        a, b = inputs.queries, inputs.positives
+        a, b, temperature = inputs.queries, inputs.positives, temperature_of(inputs, options)
         return (reference.nt_xent(a, b, temperature, inputs.valid, inputs.ids, reduction=options.reduction),)
 
 

@@ -3,10 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..cross_entropy.reference import cross_entropy
+from ..contrast.reference import unit_rows
+from ..cross_entropy.reference import cross_entropy, without_padding
 
 
 def nt_xent(
@@ -19,14 +19,14 @@ def nt_xent(
     reduction: str = "mean",
 ) -> Tensor:
     n = a.shape[-2]
-    views = F.normalize(torch.cat([a, b], dim=-2), dim=-1)
+    valid = None if valid is None else valid.tile(2)
+    views = unit_rows(without_padding(torch.cat([a, b], dim=-2), valid))
     is_self = torch.eye(2 * n, dtype=torch.bool, device=a.device)
     left_out = is_self
     if ids is not None:
         ids = ids.tile(2)
         left_out = left_out | (ids[..., :, None] == ids[..., None, :])
     if valid is not None:
-        valid = valid.tile(2)
         left_out = left_out | ~valid[..., None, :]
     if ids is not None or valid is not None:
         left_out = left_out & ~is_self.roll(n, 1)

@@ -54,7 +54,7 @@ class Options(NamedTuple):
 
 
 class PerturbPlan(Plan):
-    second_order = True
+    is_differentiable = True
 
     def __init__(self, make_views: Callable[[Inputs], Tensor]) -> None:
         self.make_views = make_views

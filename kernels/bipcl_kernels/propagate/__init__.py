@@ -1,15 +1,16 @@
 """Repeated multiplication by a constant sparse matrix."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from .. import compat, trial
 from ..backends import choose_backend, cusparse_obstacle, triton_obstacle
 from ..checks import FLOATS, INDICES, check_count, check_range, check_tensor
 from ..op import Gradients, Plan, Request, is_traced
-from ..precision import without_autocast
+from ..precision import in_autocast, without_autocast
 from ..trial import KernelOp, passes_trial
 from . import reference
 from .graph import CsrGraph
@@ -49,8 +50,8 @@ def propagate(
         )
     # An eager call hands over the graph itself, with its cached transpose. A plan would have to look it up.
     inputs = Inputs(x, rows, graph.offsets, graph.columns, graph.values)
-    route: Any = OP.plan(inputs, options)
-    return OP.run(route.over(graph, rows), inputs)
+    plan = OP.plan(inputs, options)
+    return OP.run(plan.over(graph, rows) if isinstance(plan, Route) else plan, inputs, options)
 
 
 class Inputs(NamedTuple):
@@ -90,23 +91,25 @@ ROW_BACKENDS = dict(reversed(BACKENDS.items()))
 class Walk(Plan):
     """The hops of one call. They are linear, so backward is their transposes, which gives gradients of every order."""
 
-    second_order = True
+    is_differentiable = True
 
     def __init__(self, hops: list[Hop]) -> None:
         self.hops = hops
 
     def forward(self, inputs: Inputs) -> tuple[Tensor]:
         x = inputs.x
-        with without_autocast():
-            for hop in self.hops:
-                x = hop.forward(x.contiguous())
+        if in_autocast(x):
+            with without_autocast(x):
+                return self.forward(inputs)
+        for hop in self.hops:
+            x = hop.forward(x.contiguous())
         return (x,)
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
         back = Walk([Hop(hop.backward, hop.forward) for hop in reversed(self.hops)])
         (grad_output,) = grad_outputs
         incoming = Inputs(grad_output, inputs.rows)
-        return Inputs(OP.run(back, incoming)) if torch.is_grad_enabled() else Inputs(*back.forward(incoming))
+        return Inputs(OP.run(back, incoming, None)) if torch.is_grad_enabled() else Inputs(*back.forward(incoming))
 
 
 class Route(Plan):
@@ -144,6 +147,7 @@ class PropagateOp(KernelOp):
     inputs_type = Inputs
     options_type = Options
     unsaved_inputs = ("x",)
+    is_capturable = False
 
     def check(self, inputs: Inputs, options: Options) -> Options:
         x, rows, shape = inputs.x, inputs.rows, [inputs.offsets.shape[0] - 1, options.n_columns]
@@ -180,8 +184,8 @@ class PropagateOp(KernelOp):
         return (inputs.x.shape[1],)
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
-        size = 80  # The longest rows are hubs.
-        graph = CsrGraph.from_torch(torch.rand(size, size, generator=generator).triu() / 9)
+        size = max(80, trial.STREAMED_ROWS // 4)  # The longest rows are hubs.
+        graph = CsrGraph.from_torch(torch.rand(size, size, generator=generator).triu() * 9 / size)
         x = torch.randn(size, inputs.x.shape[1], generator=generator)
         rows = torch.randint(size, (30,), generator=generator)
         hops = 2 if inputs.x.element_size() == 2 else 1  # Only in half precision does Triton take the full hops.
@@ -191,35 +195,43 @@ class PropagateOp(KernelOp):
 
     def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
         graph = CsrGraph(inputs.offsets, inputs.columns, inputs.values, (options.n_columns,) * 2)
-        return (
-            reference.propagate(graph.to_torch().to_dense().to(inputs.x.dtype), inputs.x, options.hops, inputs.rows),
-        )
+        matrix = graph.to_torch().to_dense().to(inputs.x.dtype)
+        return (reference.propagate(matrix, inputs.x, options.hops, inputs.rows),)
+
+    def differentiate_formula(
+        self, inputs: Inputs, options: Options, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]
+    ) -> Gradients:
+        """The formula is dense, and the hops' transposes are differentiable themselves."""
+        return self.make_plan(inputs, options, Request(frozenset())).backward(inputs, saved, grad_outputs)
 
 
 OP = PropagateOp()
 
 
-class GraphPropagation(nn.Module):
+class GraphPropagation(compat.FollowsDevice):
     """`propagate` over a fixed graph. The graph follows the layer between devices and is not in its state_dict."""
 
-    mean = False  # For a layer that was pickled without it.
+    mean, check_rows = False, True  # For a layer that was pickled without them.
 
-    def __init__(self, graph: CsrGraph, hops: int = 2, *, mean: bool = False, backend: str | None = None) -> None:
+    def __init__(
+        self, graph: CsrGraph, hops: int = 2, *, mean: bool = False, check_rows: bool = True, backend: str | None = None
+    ) -> None:
         super().__init__()
         self.graph = graph
         self.hops = check_count("hops", hops, 0)
         self.mean = mean
+        self.check_rows = check_rows
         self.backend = backend
 
     def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        return propagate(self.graph, x, self.hops, rows, mean=self.mean, backend=self.backend)
+        return propagate(
+            self.graph, x, self.hops, rows, mean=self.mean, check_rows=self.check_rows, backend=self.backend
+        )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Buffers would also follow .half(), and lose the edge weights' precision for good.
+    def move_to(self, convert: Callable[[Tensor], Tensor]) -> None:
         # It stays off the meta device, from which no state_dict could bring it back.
-        if not (probe := fn(self.graph.offsets[:0])).is_meta:
+        if not (probe := convert(self.graph.offsets[:0])).is_meta:
             self.graph = self.graph.to(probe.device)
-        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return f"{self.graph}, hops={self.hops}, mean={self.mean}"

@@ -42,7 +42,7 @@ class CsrGraph:
         return *(array.data_ptr() for array in (self.offsets, self.columns, self.values)), *self.shape
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, segments=None)  # Another version may have cut the rows differently.
         _graphs[self._address()] = self
 
     @classmethod
@@ -68,8 +68,7 @@ class CsrGraph:
             )
         if matrix.requires_grad:
             raise ValueError("matrix requires a gradient, but a graph is constant: pass matrix.detach()")
-        with _quiet_sparse():
-            csr = matrix.to_sparse_csr()
+        csr = matrix.to_sparse_csr()
         return cls._copied(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape)
 
     @classmethod
@@ -104,8 +103,7 @@ class CsrGraph:
             factors = degrees.pow(-1 if normalize == "row" else -0.5).where(degrees != 0, 0).to(values.dtype)
             values = values * factors[targets] * (1 if normalize == "row" else factors[sources])
         shape = (n_nodes, n_nodes)
-        with _quiet_sparse():
-            matrix = torch.sparse_coo_tensor(torch.stack([targets, sources]), values, shape, check_invariants=False)
+        matrix = torch.sparse_coo_tensor(torch.stack([targets, sources]), values, shape, check_invariants=False)
         return cls.from_torch(matrix.coalesce())
 
     @classmethod
@@ -174,8 +172,7 @@ class CsrGraph:
     def to_torch(self, dtype: torch.dtype | None = None) -> Tensor:
         """A sparse CSR tensor that shares this graph's arrays."""
         values = self.values_as(dtype or self.values.dtype)
-        with _quiet_sparse():
-            return torch.sparse_csr_tensor(self.offsets, self.columns, values, self.shape, check_invariants=False)
+        return torch.sparse_csr_tensor(self.offsets, self.columns, values, self.shape, check_invariants=False)
 
     def __repr__(self) -> str:
         return f"CsrGraph(shape={self.shape}, nnz={self.nnz}, device={self.device})"
@@ -185,6 +182,14 @@ def _offsets_of(counts: Tensor) -> Tensor:
     return F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-def _quiet_sparse() -> warnings.catch_warnings:
-    """Hides torch's notice that CSR tensors are in beta."""
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
+def _use_up_sparse_notices() -> None:
+    """torch warns once in a process that sparse tensors are in beta, which is no news to our users.
+
+    Hiding that in each call would touch the warning filters, which all threads share.
+    """
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        index = torch.zeros(2, 0, dtype=torch.int64, device="cpu")
+        torch.sparse_coo_tensor(index, index[0], (1, 1), device="cpu", check_invariants=False).to_sparse_csr()
+
+
+_use_up_sparse_notices()

@@ -29,10 +29,10 @@ def hop_rows(
     rows_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     n_rows: tl.int64,
+    transposed: tl.int32,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_E: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
 ) -> None:
     """A program owns one share of the entries, for BLOCK_D features. `ends` is the running sum of the rows' degrees."""
     features = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -54,21 +54,22 @@ def hop_rows(
         row_end = tl.load(ends_ptr + slot)
         to_entry = tl.load(offsets_ptr + tl.load(rows_ptr + slot) + 1) - row_end
         part_end = tl.minimum(row_end, stop)
-        if TRANSPOSED:
-            gradient = tl.load(source_ptr + slot * DIM + features, is_feature, other=0.0).to(tl.float32)
+        gradient = tl.load(
+            source_ptr + slot * DIM + features, tl.where(transposed != 0, is_feature, False), other=0.0
+        ).to(tl.float32)
         sums = tl.zeros([BLOCK_E, BLOCK_D], tl.float32)
         for start in range(at, part_end, BLOCK_E):
             positions = start + tl.arange(0, BLOCK_E)
             is_entry = positions < part_end
             columns = tl.load(columns_ptr + to_entry + positions, is_entry, other=0).to(tl.int64)
             values = tl.load(values_ptr + to_entry + positions, is_entry, other=0.0)[:, None]
-            if TRANSPOSED:
+            if transposed:
                 targets = target_ptr + columns[:, None] * DIM + features[None, :]
                 mask = is_entry[:, None] & is_feature[None, :]
                 tl.atomic_add(targets, values * gradient[None, :], mask, sem="relaxed")
             else:
                 sums += values * load_tile(source_ptr, columns, is_entry, features, DIM).to(tl.float32)
-        if not TRANSPOSED:
+        if transposed == 0:
             tl.atomic_add(target_ptr + slot * DIM + features, tl.sum(sums, 0), is_feature, sem="relaxed")
         at = part_end
         slot += 1
@@ -93,12 +94,19 @@ def hop(graph: CsrGraph, x: Tensor, rows: Tensor, ends: Tensor, transposed: bool
     return out.to(x.dtype)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(64)
 def _launcher(
     device: torch.device, dtypes: tuple[torch.dtype, ...], n_rows: int, dim: int, transposed: bool
 ) -> Launcher:
     width = min(padded_width(dim), 128)
     programs = PROGRAMS_PER_PROCESSOR * processor_count(device) if n_rows else 0
     pointers = {f"{name}_ptr": Pointer(name, dtype) for name, dtype in zip(_Tensors._fields, dtypes, strict=True)}
-    sizes = {"n_rows": n_rows, "DIM": dim, "BLOCK_D": width, "BLOCK_E": 16, "TRANSPOSED": transposed, "num_warps": 2}
+    sizes = {
+        "n_rows": n_rows,
+        "DIM": dim,
+        "BLOCK_D": width,
+        "BLOCK_E": 16,
+        "transposed": int(transposed),
+        "num_warps": 2,
+    }
     return Launcher(device, _Tensors._fields, [Launch(hop_rows, (programs, ceil_div(dim, width)), pointers | sizes)])

@@ -1,8 +1,9 @@
 """A full hop in Triton, y = A x, which gathers rows of x in their own dtype and sums them in fp32.
 
 The graph's rows are cut into segments of bounded length and sorted by length, so that the segments of one program end
-together and no hub holds the others up. A row of one segment is stored at once. A hub's segments leave fp32 parts,
-which a second launch adds up. Nothing uses atomics, so results repeat bit for bit.
+together and no hub holds the others up. A row of one segment is stored at once. A hub's segments leave parts, which
+a second launch of the same kernel adds up. A part is two rows in the dtype of x: its sum, and what rounding took
+from that. Nothing uses atomics, so results repeat bit for bit.
 """
 
 import functools
@@ -52,28 +53,9 @@ def hop_segments(
             values = tl.load(values_ptr + first + (start + step), is_entry, other=0.0)
             acc += values[:, None] * load_tile(x_ptr, columns, is_entry, features, DIM).to(tl.float32)
     store_tile(y_ptr, row, row >= 0, features, DIM, acc)
-    store_tile(parts_ptr, part, part >= 0, features, DIM, acc)
-
-
-@kernel
-def hop_hubs(
-    y_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
-    hubs_ptr: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> None:
-    """A program owns one hub, for BLOCK_D features, and adds up its parts."""
-    hub = hubs_ptr + 3 * tl.program_id(0).to(tl.int64)
-    row, first_part, n_parts = tl.load(hub), tl.load(hub + 1), tl.load(hub + 2)
-    features = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for start in range(0, n_parts, BLOCK_M):
-        parts = start + tl.arange(0, BLOCK_M)
-        acc += load_tile(parts_ptr, first_part + parts, parts < n_parts, features, DIM)
-    if n_parts > 0:
-        tl.store(y_ptr + row.to(tl.int64) * DIM + features, tl.sum(acc, 0).to(y_ptr.dtype.element_ty), features < DIM)
+    rounded = acc.to(parts_ptr.dtype.element_ty).to(tl.float32)
+    store_tile(parts_ptr, 2 * part, part >= 0, features, DIM, rounded)
+    store_tile(parts_ptr, 2 * part + 1, part >= 0, features, DIM, tl.where(acc == rounded, 0.0, acc - rounded))
 
 
 class Segments(NamedTuple):
@@ -82,8 +64,10 @@ class Segments(NamedTuple):
     table: Tensor
     """[segments, 4]: the first entry, the length, and either the row or the part that it writes, or -1."""
     hubs: Tensor
-    """[hubs, 3]: the row, its first part, and its number of parts, which is 0 if it is no hub after all."""
-    n_parts: int
+    """The same for the second launch, in which a hub is one segment whose entries are its parts."""
+    parts: Tensor
+    ones: Tensor
+    """That launch's columns and values."""
 
 
 def cut(graph: CsrGraph) -> Segments:
@@ -108,7 +92,9 @@ def cut(graph: CsrGraph) -> Segments:
     ]
     table = torch.stack(columns, 1).int()[lengths.argsort(descending=True, stable=True)]
     n_hub_parts, hubs = hub_pieces.topk(min(most_hubs, n_rows))
-    return Segments(table, torch.stack([hubs, first_parts[hubs], n_hub_parts], 1).int(), 2 * most_hubs)
+    hub_table = [2 * first_parts[hubs], 2 * n_hub_parts, hubs.where(n_hub_parts > 0, -1), torch.full_like(hubs, -1)]
+    parts = torch.arange(4 * most_hubs, dtype=torch.int32, device=graph.device)
+    return Segments(table, torch.stack(hub_table, 1).int(), parts, torch.ones_like(parts, dtype=torch.float32))
 
 
 def hop(graph: CsrGraph, x: Tensor) -> Tensor:
@@ -118,23 +104,33 @@ def hop(graph: CsrGraph, x: Tensor) -> Tensor:
     if n_rows:
         if graph.segments is None:
             graph.segments = cut(graph)
-        table, hubs, n_parts = graph.segments
-        parts = x.new_empty(size=(n_parts, dim), dtype=torch.float32)
+        table, hubs, part_columns, ones = graph.segments
+        parts = x.new_empty(size=(part_columns.shape[0], dim))
         launch = _launcher(x.device, x.dtype, dim, table.shape[0], hubs.shape[0])
-        launch(x, y, parts, graph.columns, graph.values_as(torch.float32), table, hubs)
+        launch(x, y, parts, graph.columns, graph.values_as(torch.float32), table, part_columns, ones, hubs)
     return y
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(64)
 def _launcher(device: torch.device, dtype: torch.dtype, dim: int, n_segments: int, n_hubs: int) -> Launcher:
-    dtypes = {"x": dtype, "y": dtype, "parts": torch.float32, "columns": torch.int32, "values": torch.float32}
-    dtypes |= {"segments": torch.int32, "hubs": torch.int32}
     width = min(padded_width(dim), 128)
-    height, column_blocks = TILE_ELEMENTS // width, ceil_div(dim, width)
-    sizes = {"n_segments": n_segments, "DIM": dim, "BLOCK_D": width, "BLOCK_M": height, "UNROLL": 4, "num_warps": 4}
-    arguments = {f"{name}_ptr": Pointer(name, kind) for name, kind in dtypes.items()} | sizes
+    height = TILE_ELEMENTS // width
+
+    def launch(source: str, columns: str, values: str, table: str, count: int) -> Launch:
+        arguments = {
+            "x_ptr": Pointer(source, dtype),
+            "y_ptr": Pointer("y", dtype),
+            "parts_ptr": Pointer("parts", dtype),
+            "columns_ptr": Pointer(columns, torch.int32),
+            "values_ptr": Pointer(values, torch.float32),
+            "segments_ptr": Pointer(table, torch.int32),
+            "n_segments": count,
+        }
+        sizes = {"DIM": dim, "BLOCK_D": width, "BLOCK_M": height, "UNROLL": 4, "num_warps": 4}
+        return Launch(hop_segments, (ceil_div(count, height), ceil_div(dim, width)), arguments | sizes)
+
     launches = [
-        Launch(hop_segments, (ceil_div(n_segments, height), column_blocks), arguments),
-        Launch(hop_hubs, (n_hubs, column_blocks), arguments),
+        launch("x", "columns", "values", "table", n_segments),
+        launch("parts", "part_columns", "ones", "hubs", n_hubs),
     ]
-    return Launcher(device, tuple(dtypes), launches)
+    return Launcher(device, ("x", "y", "parts", "columns", "values", "table", "part_columns", "ones", "hubs"), launches)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..backends import triton_row_obstacle, trusted_kernel_plan
+from .. import trial
+from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
 from ..checks import INDICES, check_count, check_floats, check_shape, check_tensor
 from ..op import Plan, Request
 from ..trial import KernelOp
@@ -39,7 +40,8 @@ def ragged_attention(
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
-    return triton_row_obstacle(x, max_width=128)
+    spills = Slower("past 64 features in float32 the kernel spills") if x.shape[-1] * x.element_size() > 256 else None
+    return triton_row_obstacle(x, max_width=128) or spills
 
 
 BACKENDS = {"triton": _triton_obstacle}
@@ -76,19 +78,20 @@ class RaggedAttention(KernelOp):
     def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         from .kernel import KernelPlan
 
-        return KernelPlan(inputs, options, is_short=options.max_length <= SHORT)
+        return KernelPlan(inputs, options, request, is_short=options.max_length <= SHORT)
 
     def variant(self, inputs: Inputs, options: Options) -> tuple[int, bool, bool]:
         return inputs.q.shape[2], options.causal, options.max_length <= SHORT
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
-        longest = SHORT if options.max_length <= SHORT else 100
+        longest = SHORT if options.max_length <= SHORT else trial.STREAMED_ROWS // 3
         offsets = torch.tensor([0, 3, 1, 0, longest, 9, 20]).cumsum(0)
         q, k, v = torch.randn(3, int(offsets[-1]) + 5, 2, inputs.q.shape[2], generator=generator)
         return Inputs(q, k, v, offsets), options._replace(max_length=longest)
 
     def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
-        return (reference.ragged_attention(*inputs, options.max_length, causal=options.causal),)
+        longest = max(options.max_length, 1)
+        return (reference.ragged_attention(*inputs, longest, causal=options.causal, attend=reference.attention),)
 
 
 OP = RaggedAttention()

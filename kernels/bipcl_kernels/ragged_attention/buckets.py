@@ -8,19 +8,58 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import compat
+
 SHORTEST_SHARE = 0.8
 """A bucket's sequences are at least this share of its longest."""
 MIN_DENSE_LENGTH = 16
 """In rows shorter than a vector, torch's kernel turns a query of NaN into zeros."""
-
-_attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_attend_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 class Bucket(NamedTuple):
     tokens: Tensor
     """[sequences, length]: each place's token. Padding repeats its sequence's last."""
     is_real: Tensor
+
+
+class Attended(NamedTuple):
+    """A dense batch [sequences, heads, length, e], with what its backward pass needs."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    logsumexp: Tensor | None
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None) -> Attended:
+    return Attended(q, k, v, *compat.attention_forward(q, k, v, is_causal=causal, attn_mask=mask))
+
+
+def _attend_backward(attended: Attended, grad_out: Tensor, causal: bool, mask: Tensor | None) -> Sequence[Tensor]:
+    return compat.attention_backward(grad_out, *attended, dropout_p=0.0, is_causal=causal, attn_mask=mask)
+
+
+def _by_token(dense: Tensor) -> Tensor:
+    return dense.transpose(1, 2).flatten(0, 1)
+
+
+class FullRows:
+    """Sequences of one length that fill all tokens are a dense batch as they lie."""
+
+    def __init__(self, length: int, causal: bool) -> None:
+        self.length, self.causal = length, causal
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Attended]]:
+        attended = _attend(self._dense(q), self._dense(k), self._dense(v), self.causal, None)
+        return _by_token(attended.out).data, [attended]  # Autograd restricts outputs that are views; `data` is none.
+
+    def backward(self, kept: Sequence[Attended], grad_out: Tensor) -> list[Tensor]:
+        return [_by_token(x) for x in _attend_backward(kept[0], self._dense(grad_out), self.causal, None)]
+
+    def _dense(self, x: Tensor) -> Tensor:
+        x = x if x.stride(2) == 1 else x.contiguous()
+        return x.unflatten(0, (-1, self.length)).transpose(1, 2)
 
 
 class Buckets:
@@ -34,21 +73,16 @@ class Buckets:
         self.places = tokens.new_full((n_tokens,), len(tokens))
         self.places[tokens[real_places]] = real_places
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The result, and for each bucket its padded q, k, v and result, and its log-sum-exps."""
-        outs, kept = [], []
-        for bucket, *qkv in zip(self.buckets, *map(self._pad, (q, k, v)), strict=True):
-            out, lse = _attend(*qkv, is_causal=self.causal, attn_mask=self._mask(bucket, q))
-            outs.append(out)
-            kept += [*qkv, out, lse]
-        return self._unpad(outs), kept
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Attended]]:
+        padded = zip(self.buckets, self._pad(q), self._pad(k), self._pad(v), strict=True)
+        kept = [_attend(q, k, v, self.causal, self._mask(bucket, q)) for bucket, q, k, v in padded]
+        return self._unpad([attended.out for attended in kept]), kept
 
-    def backward(self, kept: Sequence[Tensor], grad_out: Tensor) -> list[Tensor]:
+    def backward(self, kept: Sequence[Attended], grad_out: Tensor) -> list[Tensor]:
         found = []
-        for index, (bucket, incoming) in enumerate(zip(self.buckets, self._pad(grad_out), strict=True)):
+        for bucket, attended, incoming in zip(self.buckets, kept, self._pad(grad_out), strict=True):
             incoming *= bucket.is_real[:, None, :, None].to(incoming.dtype)
-            own = kept[5 * index : 5 * index + 5]
-            found.append(_attend_backward(incoming, *own, 0.0, self.causal, attn_mask=self._mask(bucket, incoming)))
+            found.append(_attend_backward(attended, incoming, self.causal, self._mask(bucket, incoming)))
         return [self._unpad(parts) for parts in zip(*found, strict=True)]
 
     def _mask(self, bucket: Bucket, like: Tensor) -> Tensor | None:
@@ -65,7 +99,7 @@ class Buckets:
         ]
 
     def _unpad(self, parts: Sequence[Tensor]) -> Tensor:
-        rows = [part.transpose(1, 2).flatten(0, 1) for part in parts]
+        rows = [_by_token(part) for part in parts]
         return torch.cat([*rows, torch.zeros_like(rows[0][:1])]).index_select(0, self.places)
 
 

@@ -5,17 +5,19 @@ sequence to `max_length` and so does not have to wait for the offsets.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .. import compat
+from ..nested_autograd import output_and_gradients
 from ..op import Gradients, Plan, Request
 from ..precision import sum_dtype
 from . import reference
-from .buckets import MIN_DENSE_LENGTH, Buckets
+from .buckets import MIN_DENSE_LENGTH, Attended, Buckets, FullRows
 from .inputs import Inputs, Options, check_offsets
 from .pairs import Pairs
 
@@ -27,7 +29,7 @@ MIN_PAIRS_SHARE = 0.7
 
 class Division(NamedTuple):
     pairs: Pairs | None
-    buckets: Buckets | None
+    buckets: Buckets | FullRows | None
 
 
 @functools.lru_cache(4)
@@ -35,6 +37,9 @@ def divide(bounds: tuple[int, ...], n_tokens: int, heads: int, max_length: int, 
     """Divides the sequences between the two methods. Backward and a model's other layers find the result cached."""
     offsets = torch.tensor(bounds, device="cpu")
     lengths = check_offsets(offsets, n_tokens, max_length)
+    length = n_tokens // max(len(lengths), 1)
+    if length >= MIN_DENSE_LENGTH and bounds == tuple(range(0, n_tokens + 1, length)) and bounds[-1] == n_tokens:
+        return Division(None, FullRows(length, causal))
     is_long = lengths > MAX_PAIRS_LENGTH
     if is_long.sum() > (1 - MIN_PAIRS_SHARE) * lengths.count_nonzero():
         is_long = lengths > 0
@@ -52,20 +57,6 @@ class DividedPlan(Plan):
         self.n_tokens, self.heads, self.dim = inputs.q.shape
         self.options, self.traced = options, request.traced
         self.dtype = sum_dtype(inputs.q)  # In bf16, the backward pass of torch's kernel takes several times as long.
-        n_sequences = len(inputs.offsets) - 1
-        length = self.n_tokens // max(n_sequences, 1)
-        if MIN_DENSE_LENGTH <= length <= options.max_length and length * n_sequences == self.n_tokens:
-            self.full_bounds = list(range(0, self.n_tokens + 1, length))
-            self.shortcut = self._full_rows
-
-    def _full_rows(self, inputs: Inputs) -> Tensor | None:
-        """Sequences of one length are a dense batch as they lie."""
-        if inputs.offsets.tolist() != self.full_bounds:
-            return None
-        shape = (len(self.full_bounds) - 1, -1, self.heads, self.dim)
-        q, k, v = (x.to(self.dtype).reshape(shape).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.options.causal)
-        return mixed.transpose(1, 2).flatten(0, 1).to(inputs.q.dtype)
 
     def forward(self, inputs: Inputs) -> Sequence[Tensor | None]:
         out, *kept = self._attend(inputs)
@@ -83,7 +74,7 @@ class DividedPlan(Plan):
         if buckets is not None:
             out, for_buckets = buckets.forward(*(x.to(self.dtype) for x in qkv))
             outs.append(out)
-            kept += for_buckets
+            kept += itertools.chain(*for_buckets)
         return [_total(outs, inputs.q), *kept]
 
     def backward(self, inputs: Inputs, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -> Gradients:
@@ -95,7 +86,8 @@ class DividedPlan(Plan):
                 [self._by_token(x, grad_out) for x in pairs.backward(q, k, v, weights, self._by_head(grad_out))]
             )
         if buckets is not None:
-            found.append(buckets.backward(for_buckets, grad_out.to(self.dtype)))
+            kept = map(Attended._make, zip(*[iter(for_buckets)] * len(Attended._fields), strict=True))
+            found.append(buckets.backward(list(kept), grad_out.to(self.dtype)))
         return *(_total([gradients[which] for gradients in found], grad_out) for which in range(3)), None
 
     def _divide(self, offsets: Tensor) -> Division:
@@ -113,20 +105,19 @@ class DividedPlan(Plan):
 class PaddedPlan(Plan):
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.shortcut = lambda inputs: self._formula(*inputs)
 
     def _formula(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
         max_length = self.options.max_length
-        torch._assert_async((offsets.diff() <= max_length).all(), "a sequence is longer than max_length")
+        compat.assert_on_device((offsets.diff() <= max_length).all(), "a sequence is longer than max_length")
         return reference.ragged_attention(q, k, v, offsets, max(max_length, 1), causal=self.options.causal)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        return self._formula(*inputs), _no_lse(inputs.q)
+        return self._formula(*inputs).clone(), _no_lse(inputs.q)
 
     def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
         formula = functools.partial(self._formula, offsets=inputs.offsets)
-        _, pull_back = torch.func.vjp(formula, inputs.q, inputs.k, inputs.v)  # type: ignore[misc]
-        return *pull_back(*grad_outputs), None
+        _, gradients = output_and_gradients(formula, (inputs.q, inputs.k, inputs.v), *grad_outputs)
+        return *gradients, None
 
 
 def _total(parts: list[Tensor], like: Tensor) -> Tensor:

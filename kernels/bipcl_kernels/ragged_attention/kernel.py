@@ -13,14 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import backends
+from .. import backends, tilings
 from ..launch import Launch, Launcher, Pointer, empty_like, kernel, pointers_to
-from ..op import Gradients, Plan
-from ..tiles import LOG2_E, Tiling, ceil_div, known_multiple, matmul_options
+from ..op import Gradients, Plan, Request
+from ..tiles import LOG2_E, ceil_div, known_multiple, matmul_options
 from .inputs import Inputs, Options, check_offsets
 
-SHORT_TILING = Tiling(32, 32, 2, 1)
-LONG_TILING = Tiling(64, 32, 4, 2)
 GRADIENTS = ("grad_q", "grad_k", "grad_v")
 
 
@@ -207,13 +205,13 @@ def attention_backward(
 
 
 class KernelPlan(Plan):
-    def __init__(self, inputs: Inputs, options: Options, is_short: bool) -> None:
+    def __init__(self, inputs: Inputs, options: Options, request: Request, is_short: bool) -> None:
         q = inputs.q
         self.n_tokens, self.heads, self.dim = q.shape
         self.device, self.max_length = q.device, options.max_length
         self.host_checks_offsets = not backends.on_gpu(q)
-        # fp32 takes three bf16 parts of each tile, for which only the small tiles have room.
-        tiling = SHORT_TILING if is_short or q.dtype == torch.float32 else LONG_TILING
+        self.is_training = bool(request.needs_gradient)
+        tiling = tilings.choose("short_attention" if is_short else "attention", q)
         self.grid = (ceil_div(self.n_tokens, tiling.block_m), self.heads)
         n_sequences = len(inputs.offsets) - 1
         pointers = pointers_to(inputs)._asdict() | {
@@ -227,7 +225,6 @@ class KernelPlan(Plan):
             "search_steps": n_sequences.bit_length(),
             "scale": self.dim**-0.5,
             "CAUSAL": options.causal,
-            "num_warps": max(tiling.num_warps, 4 if self.dim > 32 else 0),
         }
         self.launchers: dict[tuple[Any, ...], tuple[Launcher, Launcher]] = {}
         """Forward's and backward's, by the strides of q, k and v."""
@@ -245,7 +242,7 @@ class KernelPlan(Plan):
             backward = Launch(attention_backward, (*self.grid, 2), arguments)
             names = (*Inputs._fields, "out", "lse")
             self.launchers[strides] = (
-                Launcher(self.device, names, [forward], strided),
+                Launcher(self.device, names, [forward], strided, upcoming=[backward] * self.is_training),
                 Launcher(self.device, (*names, "grad_out", *GRADIENTS), [backward], strided),
             )
         return self.launchers[strides]

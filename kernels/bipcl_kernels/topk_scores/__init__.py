@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import trial
 from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
-from ..checks import FLOATS, INDICES, check_count, check_floats, check_shape, check_tensor
-from ..op import Plan, Request, is_traced
-from ..precision import any_autocast, autocast_inputs, sum_dtype, without_autocast
+from ..checks import FLOATS, INDICES, check_count, check_floats, check_optional, check_shape, check_tensor
+from ..op import ByAutograd, Plan, Request, is_traced
+from ..precision import autocast_inputs, in_autocast, sum_dtype, without_autocast
 from ..trial import KernelOp
 from . import reference
 from .fallback import FallbackPlan
@@ -23,6 +24,7 @@ def topk_scores(
     items: Tensor,
     k: int,
     *,
+    bias: Tensor | None = None,
     exclude: tuple[Tensor, Tensor] | None = None,
     add: tuple[Tensor, Tensor, Tensor] | None = None,
     adjust: Adjust | None = None,
@@ -36,6 +38,7 @@ def topk_scores(
     Args:
         queries: [N, d].
         items: [V, d].
+        bias: [V], added to each item's score for every query.
         exclude: (query indices [E], item indices [E]), the pairs that must not be returned.
         add: (query indices [E], item indices, values), terms that are added to those pairs' scores. The last two are
             [E], or [E, L] for L terms to each query index. A pair may have several terms.
@@ -48,27 +51,24 @@ def topk_scores(
         raise TypeError("exclude must be a tuple (query indices, item indices)")
     if add is not None and (not isinstance(add, tuple) or len(add) != 3):
         raise TypeError("add must be a tuple (query indices, item indices, values)")
-    inputs = Inputs(queries, items, *(exclude or (None, None)), *(add or ()))
+    inputs = Inputs(queries, items, bias, *(exclude or (None, None)), *(add or ()))
     options = Options(k, backend, adjust is not None)
-    if any(getattr(x, "requires_grad", False) for x in (queries, items, inputs.added_values)):
-        inputs = inputs._replace(
-            queries=_detached(queries), items=_detached(items), added_values=_detached(inputs.added_values)
-        )
+    if any(getattr(x, "requires_grad", False) for x in (queries, items, bias, inputs.added_values)):
+        inputs = Inputs._make(x.detach() if isinstance(x, Tensor) else x for x in inputs)
     if is_traced(queries):
         return _traced(inputs, options, adjust)
-    if adjust is None and not any_autocast():
+    if adjust is None and not in_autocast(queries):
         return _eager(inputs, options, None)
+    check_tensor("queries", queries, FLOATS, None)
     inputs = autocast_inputs(inputs, OP.autocast)
-    with torch.no_grad(), without_autocast():
+    with torch.no_grad(), without_autocast(queries):
         return _eager(inputs, options, adjust)
 
 
-def _detached(x: Any) -> Any:
-    return x.detach() if isinstance(x, Tensor) else x
-
-
 def _eager(inputs: Inputs, options: Options, adjust: Adjust | None) -> tuple[Tensor, Tensor]:
-    plan: Any = OP.plan(inputs, options, NO_GRADIENT)
+    plan = OP.plan(inputs, options, NO_GRADIENT)
+    if isinstance(plan, ByAutograd):
+        return _traced(inputs, options, adjust)
     best, indices = plan.forward(inputs) if adjust is None else plan.forward(inputs, adjust)
     return best, indices
 
@@ -78,7 +78,7 @@ def _traced(inputs: Inputs, options: Options, adjust: Adjust | None) -> tuple[Te
         return OP(inputs, options)
     inputs = autocast_inputs(inputs, OP.autocast)
     options = OP.check(inputs, options)
-    with torch.autocast("cpu" if inputs.queries.is_meta else inputs.queries.device.type, enabled=False):
+    with without_autocast(inputs.queries):
         return OP.formula(inputs, options, adjust)
 
 
@@ -96,6 +96,7 @@ class TopkScores(KernelOp):
     options_type = Options
     n_outputs = 2
     autocast = ("queries", "items")
+    is_capturable = False
 
     def check(self, inputs: Any, options: Options) -> Options:
         queries, items = inputs.queries, inputs.items
@@ -103,6 +104,7 @@ class TopkScores(KernelOp):
         if queries.ndim != 2 or items.ndim != 2 or queries.shape[1] != items.shape[1]:
             shapes = f"{list(queries.shape)} and {list(items.shape)}"
             raise ValueError(f"queries and items must have shapes [N, d] and [V, d], got {shapes}")
+        check_optional("bias", inputs.bias, FLOATS, queries.device, items.shape[:1])
         for kind, which, indices in (
             ("excluded", inputs.excluded_queries, inputs.excluded_items),
             ("added", inputs.added_queries, inputs.added_items),
@@ -125,7 +127,8 @@ class TopkScores(KernelOp):
             is_small = len(inputs.queries) * len(inputs.items) < MIN_KERNEL_SCORES
             return _triton_obstacle(x) or (Slower("on few scores the fallback is faster") if is_small else None)
 
-        plan = trusted_kernel_plan(self, obstacle, inputs, options, request)
+        has_work = inputs.queries.numel() * inputs.items.numel() > 0
+        plan = trusted_kernel_plan(self, obstacle, inputs, options, request, has_work)
         return plan or FallbackPlan(inputs, min(options.k, len(inputs.items)), options.has_adjust)
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
@@ -136,9 +139,7 @@ class TopkScores(KernelOp):
     def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         from .kernel import KernelPlan
 
-        k = min(options.k, len(inputs.items))
-        has_products = inputs.queries.numel() and inputs.items.numel()
-        return KernelPlan(inputs, k) if has_products else FallbackPlan(inputs, k, has_adjust=False)
+        return KernelPlan(inputs, min(options.k, len(inputs.items)))
 
     def variant(self, inputs: Inputs, options: Options) -> tuple[int, bool]:
         has_pairs = any(x is not None and x.numel() for x in (inputs.excluded_items, inputs.added_items))
@@ -146,17 +147,19 @@ class TopkScores(KernelOp):
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
         dim, has_pairs = self.variant(inputs, options)
-        n_queries, n_items, n_pairs = 9, 700, 300 * has_pairs
+        n_queries, n_items, n_pairs = 9, 2 * trial.STREAMED_ROWS + 500, 300 * has_pairs
         queries, items = (torch.randn(rows, dim, generator=generator) for rows in (n_queries, n_items))
         excluded_queries, added_queries = torch.randint(n_queries, (2, n_pairs), generator=generator)
         excluded_items, added_items = torch.randint(n_items, (2, n_pairs), generator=generator)
         values = torch.randn(n_pairs, generator=generator) * dim**0.5
-        sample = Inputs(queries, items, excluded_queries, excluded_items, added_queries, added_items, values)
+        bias = torch.randn(n_items, generator=generator)
+        sample = Inputs(queries, items, bias, excluded_queries, excluded_items, added_queries, added_items, values)
         return sample, options._replace(k=8)
 
     def formula(self, inputs: Inputs, options: Options, adjust: Adjust | None = None) -> tuple[Tensor, Tensor]:
         queries, items = (x.to(sum_dtype(x)) for x in (inputs.queries, inputs.items))
-        return reference.topk_scores(queries, items, options.k, inputs.exclude, adjust, inputs.add)
+        bias = None if inputs.bias is None else inputs.bias.to(queries.dtype)
+        return reference.topk_scores(queries, items, options.k, inputs.exclude, adjust, inputs.add, bias)
 
 
 OP = TopkScores()

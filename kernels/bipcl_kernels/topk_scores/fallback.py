@@ -6,19 +6,22 @@ each group of items. The best k items lie in the best k groups, so only those ar
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..op import Gradients, Plan
 from ..precision import sum_dtype
-from ..products import product
+from ..products import Pieces, cut, product, uses_onednn
 from .inputs import Adjust, Inputs, check_pairs
 
 STRIP_QUERIES = 256
 """The least, so that the small searches of a strip are spread over threads."""
-BLOCK_SCORES = 7 << 20
+MANY_ROWS = 32
+"""Fewer queries take torch's own product. Padding the items would cost them more than oneDNN gains."""
+BLOCK_SCORES = 25 << 18
 """The allocator reuses blocks of up to 32 MiB, and maps larger ones afresh."""
 MAX_SCORES = 1 << 26
 """The most that are held where `adjust` needs all items at once, or on a GPU."""
@@ -30,6 +33,15 @@ GPU_MIN_GROUPED_SCORES = 1 << 25
 """Fewer scores are searched directly."""
 
 
+class Block(NamedTuple):
+    """Some of the items, and then rows of zeros."""
+
+    items: Tensor
+    bias: Tensor | None
+    first: int
+    n_items: int
+
+
 class ForwardOnly(Plan):
     def backward(self, inputs: Any, saved: Sequence[Any], grad_outputs: Sequence[Any]) -> Gradients:
         return [None] * len(inputs)
@@ -39,62 +51,74 @@ class FallbackPlan(ForwardOnly):
     def __init__(self, inputs: Inputs, k: int, has_adjust: bool) -> None:
         n_queries, n_items, is_cpu = len(inputs.queries), max(len(inputs.items), 1), inputs.queries.is_cpu
         self.k, self.dtype = k, sum_dtype(inputs.queries)  # Half-precision scores would tie and overflow.
-        self.height = max(1, min(n_queries, max(STRIP_QUERIES, BLOCK_SCORES // n_items)) if is_cpu else n_queries)
-        self.block_items = max(BLOCK_SCORES // self.height, 64 * k) if is_cpu and not has_adjust else n_items
-        self.height = max(1, min(self.height, MAX_SCORES // min(self.block_items, n_items)))
-        self.is_one_block = n_queries <= self.height and n_items <= self.block_items
+        height = max(STRIP_QUERIES, BLOCK_SCORES // n_items) if is_cpu else max(n_queries, 1)
+        block_items = max(BLOCK_SCORES // max(1, min(height, n_queries)), 64 * k)
+        block_items = min(block_items, n_items) if is_cpu and not has_adjust else n_items
+        self.is_rounded = n_queries >= MANY_ROWS and uses_onednn(inputs.queries, n_queries * inputs.items.numel())
+        self.strips = cut(max(n_queries, 1), max(1, min(height, MAX_SCORES // block_items)), self.is_rounded)
+        self.blocks = cut(n_items, block_items, self.is_rounded)
         self.least_grouped = MIN_GROUPED_SCORES if is_cpu else GPU_MIN_GROUPED_SCORES
 
     def forward(self, inputs: Inputs, adjust: Adjust | None = None) -> Sequence[Tensor]:
         check_pairs(inputs)
-        queries, items = inputs.queries.to(self.dtype), inputs.items.to(self.dtype)
-        if self.is_one_block:
-            best, indices = self._rank(queries, items, inputs.exclude, inputs.add, adjust, first_query=0)
+        queries, blocks = inputs.queries.to(self.dtype), self._blocks(inputs)
+        if self.strips.number == 1:
+            best, indices = self._rank_blocks(queries, blocks, inputs.exclude, inputs.add, adjust, first_query=0)
         else:
-            firsts = range(0, max(len(queries), 1), self.height)
+            firsts = range(0, len(queries), self.strips.size)
             excludes, adds = (_by_strip(pairs, firsts) for pairs in (inputs.exclude, inputs.add))
             lists = [
-                self._rank_blocks(queries[first : first + self.height], items, exclude, add, adjust, first)
+                self._rank_blocks(queries[first : first + firsts.step], blocks, exclude, add, adjust, first)
                 for first, exclude, add in zip(firsts, excludes, adds, strict=True)
             ]
             best, indices = (torch.cat(parts) for parts in zip(*lists, strict=True))
         return best, indices.masked_fill_(best.isneginf(), -1)
 
+    def _blocks(self, inputs: Inputs) -> list[Block]:
+        items, bias, (number, size) = inputs.items.to(self.dtype), inputs.bias, self.blocks
+        bias = None if bias is None else bias.to(self.dtype)
+        if number == 1 and not self.is_rounded:
+            return [Block(items, bias, 0, items.shape[0])]
+        biases: Sequence[Any] = [None] * number if bias is None else self.blocks.split(bias)
+        parts = zip(self.blocks.split(items), biases, range(0, len(items), size), strict=True)
+        return [Block(rows, own_bias, first, min(size, len(items) - first)) for rows, own_bias, first in parts]
+
     def _rank_blocks(
-        self, queries: Tensor, items: Tensor, exclude: Any, add: Any, adjust: Adjust | None, first_query: int
+        self, queries: Tensor, blocks: list[Block], exclude: Any, add: Any, adjust: Adjust | None, first_query: int
     ) -> tuple[Tensor, Tensor]:
-        if len(items) <= self.block_items:
-            return self._rank(queries, items, exclude, add, adjust, first_query)
+        if len(blocks) == 1:
+            return self._rank(queries, blocks[0], exclude, add, adjust, first_query)
         bests, candidates = [], []
-        for first in range(0, len(items), self.block_items):
-            block = items[first : first + self.block_items]
-            pairs = (_in_block(x, first, len(block)) for x in (exclude, add))
-            best, indices = self._rank(queries, block, next(pairs), next(pairs), None, first_query)
+        for block in blocks:
+            best, indices = self._rank(queries, block, _in_block(exclude, block), _in_block(add, block), None, 0)
             bests.append(best)
-            candidates.append(indices.add_(first))
+            candidates.append(indices.add_(block.first))
         best, places = torch.cat(bests, 1).topk(self.k)
         return best, torch.cat(candidates, 1).gather(1, places)
 
+    def _scores(self, queries: Tensor, block: Block) -> Tensor:
+        if not self.is_rounded:
+            return F.linear(queries, block.items, block.bias)
+        padded = product(Pieces(1, self.strips.size).pad(queries), block.items.T, block.bias)
+        return padded[: queries.shape[0], : block.n_items]
+
     def _rank(
-        self, queries: Tensor, items: Tensor, exclude: Any, add: Any, adjust: Adjust | None, first_query: int
+        self, queries: Tensor, block: Block, exclude: Any, add: Any, adjust: Adjust | None, first_query: int
     ) -> tuple[Tensor, Tensor]:
-        n_queries = queries.shape[0]
-        if adjust is None:
-            scores = product(queries, items.T)
-            query_stride, item_stride = scores.stride()
-        else:
-            scores = product(items, queries.T).T
-            query_stride, item_stride = 1, n_queries
-        if add is not None:
-            which, added_items, values = add
+        n_queries, scores = queries.shape[0], self._scores(queries, block)
+        if adjust is not None:
+            scores = scores.T.contiguous().T
+        if add is not None and scores.numel():
+            (which, added_items, values), (query_stride, item_stride) = add, scores.stride()
+            span = (n_queries - 1) * query_stride + (block.n_items - 1) * item_stride + 1
             starts = (which if added_items.ndim == 1 else which[:, None]).long() * query_stride
             places = starts.add(added_items, alpha=item_stride).flatten()
-            scores.as_strided((scores.numel(),), (1,)).scatter_add_(0, places, values.to(self.dtype).flatten())
+            scores.as_strided((span,), (1,)).scatter_add_(0, places, values.to(self.dtype).flatten())
         if adjust is not None:
             adjust(scores.T, slice(first_query, first_query + n_queries))
         if exclude is not None:
             scores[exclude] = -math.inf
-        k = min(self.k, items.shape[0])
+        k = min(self.k, block.n_items)
         return scores.topk(k) if scores.numel() < self.least_grouped else _select(scores, k)
 
 
@@ -129,10 +153,10 @@ def _by_strip(pairs: Sequence[Tensor] | None, firsts: range) -> Sequence[Any]:
     return [(which - first, *(x.index_select(0, taken) for x in pairs[1:])) for first, which, taken in strips]
 
 
-def _in_block(pairs: Sequence[Tensor] | None, first: int, size: int) -> Any:
+def _in_block(pairs: Sequence[Tensor] | None, block: Block) -> Any:
     """The pairs with an item in the block, from whose first they then count."""
     if pairs is None:
         return None
     queries, items, *values = pairs
-    taken = ((items >= first) & (items < first + size)).nonzero(as_tuple=True)
-    return queries[taken[0]], items[taken] - first, *(x[taken] for x in values)
+    taken = ((items >= block.first) & (items < block.first + block.n_items)).nonzero(as_tuple=True)
+    return queries[taken[0]], items[taken] - block.first, *(x[taken] for x in values)

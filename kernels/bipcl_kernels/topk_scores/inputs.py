@@ -13,6 +13,7 @@ Adjust = Callable[[Tensor, slice], None]
 class Inputs(NamedTuple):
     queries: Tensor
     items: Tensor
+    bias: Tensor | None = None
     excluded_queries: Tensor | None = None
     excluded_items: Tensor | None = None
     added_queries: Tensor | None = None

@@ -17,8 +17,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, Launcher, Pointer, kernel, pointers_to
-from ..tiles import Tiling, block_of, ceil_div, load_tile, matmul_options, padded_width
+from .. import tilings
+from ..launch import Launch, Launcher, Pointer, kernel, null, pointers_to
+from ..tiles import block_of, ceil_div, if_given, is_given, load_tile, matmul_options, padded_width
 from .fallback import ForwardOnly
 from .inputs import Inputs, check_pairs
 
@@ -28,7 +29,7 @@ MAX_STRIP_GROUPS = 1 << 25
 """How many groups' maxima are held at a time."""
 GROUP_COLUMNS = tl.constexpr(64)
 GATHERED_ELEMENTS = 4096
-TENSORS = ("queries", "items", "keys", "terms", "bits", "maxima", "groups", "scores", "candidates")
+TENSORS = ("queries", "items", "bias", "keys", "terms", "bits", "maxima", "groups", "scores", "candidates")
 
 
 @triton.jit
@@ -47,6 +48,11 @@ def _total_term(
 
 
 @triton.jit
+def _bias_of(bias_ptr: tl.tensor, items: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(bias_ptr + items, if_given(bias_ptr, mask), other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _with_term(scores: tl.tensor, term: tl.tensor) -> tl.tensor:
     return tl.where(term == -float("inf"), term, scores + term)  # An exclusion also hides an inf or a NaN.
 
@@ -55,6 +61,7 @@ def _with_term(scores: tl.tensor, term: tl.tensor) -> tl.tensor:
 def topk_specials(
     queries_ptr: tl.tensor,
     items_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     terms_ptr: tl.tensor,
     bits_ptr: tl.tensor,
@@ -80,7 +87,7 @@ def topk_specials(
     is_scored, features = is_first & (term != -float("inf")), tl.arange(0, BLOCK_D)
     products = load_tile(queries_ptr, first_query + queries, is_scored, features, DIM).to(tl.float32)
     products *= load_tile(items_ptr, items, is_scored, features, DIM).to(tl.float32)  # [BLOCK_ROWS, BLOCK_D]
-    scores = tl.sum(products, 1) + term
+    scores = tl.sum(products, 1) + _bias_of(bias_ptr, items, is_scored) + term
 
     tile = items // GROUP_COLUMNS
     slots = queries * n_groups + tile // group_size * GROUP_COLUMNS + items % GROUP_COLUMNS
@@ -92,6 +99,7 @@ def topk_specials(
 def topk_group_maxima(
     queries_ptr: tl.tensor,
     items_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     bits_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
     first_query: tl.int64,
@@ -115,17 +123,15 @@ def topk_group_maxima(
     queries = load_tile(queries_ptr, first_query + rows, is_row, features, DIM)  # [BLOCK_M, BLOCK_D]
     slots = rows[:, None] * (n_groups // GROUP_COLUMNS * GROUP_COLUMNS) + block_of(chunk, GROUP_COLUMNS)[None, :]
 
-    best = tl.full([BLOCK_M, GROUP_COLUMNS], -float("inf"), tl.float32)
-    if bits_ptr is not None:
-        bits = tl.load(bits_ptr + slots, is_row[:, None], other=0)
-        best = tl.load(maxima_ptr + slots, is_row[:, None], other=0.0)
+    has_specials = if_given(bits_ptr, is_row[:, None])
+    bits = tl.load(bits_ptr + slots, has_specials, other=0)
+    best = tl.load(maxima_ptr + slots, has_specials, other=-float("inf"))
     for member in tl.range(group_size, num_stages=STAGES):
         items = block_of(chunk * group_size + member, GROUP_COLUMNS)
         tile = load_tile(items_ptr, items, items < n_items, features, DIM)  # [GROUP_COLUMNS, BLOCK_D]
         scores = tl.dot(queries, tl.trans(tile), input_precision=PRECISION)  # [BLOCK_M, GROUP_COLUMNS]
-        counts = (items < n_items)[None, :]
-        if bits_ptr is not None:
-            counts = counts & ((bits & (tl.full([], 1, tl.int32) << member)) == 0)
+        scores += _bias_of(bias_ptr, items, items < n_items)[None, :]
+        counts = (items < n_items)[None, :] & ((bits & (tl.full([], 1, tl.int32) << member)) == 0)
         best = tl.maximum(best, tl.where(counts, scores, -float("inf")), propagate_nan=tl.PropagateNan.ALL)
     tl.store(maxima_ptr + slots, best, is_row[:, None])
 
@@ -134,6 +140,7 @@ def topk_group_maxima(
 def topk_rescore(
     queries_ptr: tl.tensor,
     items_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     terms_ptr: tl.tensor,
     bits_ptr: tl.tensor,
@@ -163,7 +170,8 @@ def topk_rescore(
 
     own = tl.load(queries_ptr + (first_query + query) * DIM + features, features < DIM, other=0.0).to(tl.float32)
     scores = tl.sum(load_tile(items_ptr, items, is_item, features, DIM).to(tl.float32) * own[None, :], 1)
-    if bits_ptr is not None:
+    scores += _bias_of(bias_ptr, items, is_item)
+    if is_given(bits_ptr):
         is_special = (tl.load(bits_ptr + query * n_groups + groups, is_item, other=0) >> member) & 1 != 0
         if tl.max(is_special.to(tl.int32)) > 0:
             keys = (first_query + query) * n_items + items
@@ -190,13 +198,14 @@ class KernelPlan(ForwardOnly):
         self.n_best_groups = min(k, self.n_groups)
         self.n_candidates = self.n_best_groups * group_size
 
-        def pointer(name: str, dtype: torch.dtype, is_present: Any = True) -> dict[str, Pointer | None]:
-            return {f"{name}_ptr": Pointer(name, dtype) if is_present else None}
+        def pointer(name: str, dtype: torch.dtype, is_present: Any = True) -> dict[str, Pointer]:
+            return {f"{name}_ptr": Pointer(name, dtype) if is_present else null(dtype)}
 
-        is_narrow = dim * queries.element_size() <= 256
-        self.arguments: dict[str, Any] = matmul_options(queries, Tiling(64, 64, 4, 3 if is_narrow else 1)) | {
+        tiling = tilings.choose("topk", queries)
+        self.arguments: dict[str, Any] = matmul_options(queries, tiling) | {
             "queries_ptr": pointers_to(inputs).queries,
             "items_ptr": pointers_to(inputs).items,
+            "bias_ptr": pointers_to(inputs).bias or null(torch.float32),
             **pointer("keys", torch.int64, self.n_keys),
             **pointer("terms", torch.float32, self.n_keys),
             **pointer("bits", torch.int32, self.n_keys),
@@ -227,12 +236,16 @@ class KernelPlan(ForwardOnly):
             Launch(topk_group_maxima, (ceil_div(n_queries, arguments["BLOCK_M"]) * self.chunks,), arguments),
         ]
         rescore = [Launch(topk_rescore, (n_queries * ceil_div(self.n_candidates, rows),), arguments)]
-        return n_queries, Launcher(self.device, TENSORS, maxima), Launcher(self.device, TENSORS, rescore)
+        return (
+            n_queries,
+            Launcher(self.device, TENSORS, maxima, upcoming=rescore),
+            Launcher(self.device, TENSORS, rescore),
+        )
 
     def forward(self, inputs: Inputs) -> Sequence[Tensor]:
         check_pairs(inputs)
         keys, terms = _special_pairs(inputs) if self.n_keys else (None, None)
-        shared = inputs.queries, inputs.items, keys, terms
+        shared = inputs.queries, inputs.items, inputs.bias, keys, terms
         lists = []
         for n_queries, launch_maxima, launch_rescore in self.strips:
             maxima = torch.empty((n_queries, self.n_groups), dtype=torch.float32, device=self.device)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .inputs import Adjust
@@ -14,8 +15,9 @@ def topk_scores(
     exclude: tuple[Tensor, Tensor] | None = None,
     adjust: Adjust | None = None,
     add: tuple[Tensor, Tensor, Tensor] | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    scores = queries @ items.T
+    scores = queries @ items.T if bias is None else torch.addmm(bias, queries, items.T)
     if add is not None:
         which, added_items, values = add
         which = which if added_items.ndim == 1 else which[:, None]

@@ -1,145 +1,152 @@
-"""Losses in which both sides are queries. Each tile of logits is taken once, and serves its rows and its columns.
+"""Two sides whose rows are all queries. Each tile of logits serves its rows and its columns.
 
-Forward finds every row's log-sum-exp. Backward turns each tile into its gradient for both directions, and multiplies
-that by the rows and by the columns. The tiles are kept in between if they are small beside the inputs, and are
-otherwise computed again. Logits are in base 2.
+A first pass finds every row's softmax. A second turns each tile into its gradient for both directions, and multiplies
+that by the rows and by the columns. Tiles are kept in between if they are small beside the inputs, and are otherwise
+computed again.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...precision import LOG2_E, SAFE_EXPONENT
-from ...products import add_product, product
-from ..problem import Inputs, Pairing
-from .method import Method, Scale, Setting, exclude_equal_ids, valid_weights
-from .operands import OperandGradients, Operands
+from ...precision import LOG2_E, is_bounded
+from ...products import add_product, cut, product, uses_onednn
+from .softmax import IdMask, OnlineSoftmax, longest, positive_logits
 
 TILE_SIDE = 1024
 GPU_TILE_SIDE = 8192
-ONE_TILE_VIEWS = 512
-"""Up to this many views, one tile of them all is faster than three tiles that use the symmetry."""
 KEPT_ELEMENTS = 1 << 22
 KEPT_PER_INPUT_ELEMENT = 16
 """Tiles are kept if all of them have at most KEPT_ELEMENTS, or this many times the inputs' elements."""
 
 
-class Tile(NamedTuple):
-    """Its rows and its columns, as indices of blocks of views. If they are equal, it is its own transpose."""
+class _Block:
+    """Some rows of one side."""
 
-    rows: int
-    columns: int
+    def __init__(self, rows: Tensor, scaled: Tensor, place: int, count: int, softmax: OnlineSoftmax) -> None:
+        self.rows, self.scaled = rows, scaled
+        self.place, self.count = place, count
+        """Its index within its side, and how many of its rows are no padding."""
+        self.softmax = softmax
+        self.bias: Tensor | None = None
+        self.id_mask: IdMask | None = None
+        self.shares: Any = None
+        self.gradient: Any = None
+
+    def exponentials(self, logits: Tensor) -> Tensor:
+        """For logits that have this block's queries as their rows."""
+        assert self.softmax.shift is not None
+        return (logits - self.softmax.shift.to(logits.dtype)).exp2_()
 
 
-class TwoWay(Method):
-    def __init__(self, setting: Setting, inputs: Inputs) -> None:
-        super().__init__(setting)
-        problem, dim = setting.problem, inputs.queries.shape[-1]
-        self.n_rows = n_rows = problem.n_rows
-        if problem.pairing is Pairing.VIEWS and 2 * n_rows <= ONE_TILE_VIEWS:
-            self.block_sizes, self.tiles = [2 * n_rows], [Tile(0, 0)]
+def two_way(
+    sides: Tensor,
+    scale: Any,
+    weights: Any,
+    *,
+    ids: Tensor | None,
+    valid: Tensor | None,
+    meets_own_side: bool,
+    are_units: bool,
+    work: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:
+    """The losses [2, N] of `sides` [2, N, d] and, given weights, the gradient of their weighted sum.
+
+    A row's positive is the same row of the other side. Its keys are that side, and if `meets_own_side` its own too.
+    `ids` and `valid` are [N], and rows that are not valid must be zero. `weights` is a number, a tensor that broadcasts
+    to [2, N], or None. `are_units` tells that no row is longer than 1. Products are taken in `work`.
+    """
+    _, n_rows, dim = sides.shape
+    pieces = cut(n_rows, TILE_SIDE if sides.is_cpu else GPU_TILE_SIDE, uses_onednn(sides, n_rows * n_rows * dim))
+    bounded = sides.is_cpu and is_bounded((1.0 if are_units else longest(sides) ** 2) * scale * LOG2_E)
+    rows, scaled = sides.to(work).unbind(), (sides[: 1 + meets_own_side] * (scale * LOG2_E)).to(work).unbind()
+    own = pieces.split(positive_logits(scaled[0], sides[1], None, sides.dtype))
+
+    def blocks_of(side: int) -> list[_Block]:
+        parts = zip(pieces.split(rows[side]), pieces.split(scaled[side * meets_own_side]), strict=True)
+        blocks = [
+            _Block(
+                *part, place, min(pieces.size, n_rows - place * pieces.size), OnlineSoftmax(own[place], bounded, work)
+            )
+            for place, part in enumerate(parts)
+        ]
+        for block, block_ids in zip(blocks, pieces.split(ids) if ids is not None else (), strict=False):
+            block.id_mask = IdMask(block_ids)
+        for block, block_valid in zip(blocks, pieces.split(valid) if valid is not None else (), strict=False):
+            block.bias = torch.where(block_valid, 0.0, -math.inf).to(work)
+        return blocks
+
+    first, second = blocks_of(0), blocks_of(1)
+    blocks = first + second
+    tiles = list(
+        itertools.combinations_with_replacement(blocks, 2) if meets_own_side else itertools.product(first, second)
+    )
+    most_kept = max(KEPT_ELEMENTS, KEPT_PER_INPUT_ELEMENT * sides.numel())
+    keeps_tiles = weights is not None and len(tiles) * pieces.size**2 <= most_kept
+    kept = []
+    for tile in tiles:
+        values = _values(*tile, bounded)
+        _add_to_softmaxes(*tile, values, bounded)
+        kept += [values] * keeps_tiles
+        del values
+
+    if weights is not None:
+        weights = torch.as_tensor(weights * scale, dtype=sides.dtype, device=sides.device).expand(2, n_rows)
+        weights = weights if valid is None else weights.where(valid, 0)
+    block_weights = [None] * len(blocks) if weights is None else [w for x in weights for w in pieces.split(x[:, None])]
+    finished = [block.softmax.finish(weight) for block, weight in zip(blocks, block_weights, strict=True)]
+    losses = torch.cat([losses for losses, _ in finished]).view(2, -1)[:, :n_rows]
+    losses = losses if valid is None else losses.where(valid, 0)
+    if weights is None:
+        return losses, None
+
+    for block, (_, shares) in zip(blocks, finished, strict=True):
+        block.shares = shares
+    for index, tile in enumerate(tiles):
+        _add_to_gradients(*tile, kept[index] if kept else _values(*tile, bounded), bounded, sides.dtype)
+    gradient = torch.cat([block.gradient for block in blocks]).view(2, -1, dim)[:, :n_rows]
+    grad_own = torch.cat([block.shares.positive for block in blocks]).view(2, -1, 1).sum(0)[:n_rows]
+    for side in range(2):
+        gradient[side].addcmul_(grad_own, sides[1 - side])
+    return losses, gradient
+
+
+def _values(rows: _Block, columns: _Block, bounded: bool) -> Tensor:
+    """A tile's logits, or if they are bounded their exponentials, without the pairs that are no negatives."""
+    logits = product(rows.scaled, columns.rows.T, columns.bias)
+    if rows.bias is not None:
+        logits += rows.bias.unsqueeze(1)
+    if rows.count < logits.shape[0]:
+        logits[rows.count :] = -math.inf
+    if columns.count < logits.shape[1]:
+        logits[:, columns.count :] = -math.inf
+    if rows.id_mask is not None and columns.id_mask is not None:
+        columns.id_mask.apply(logits, rows.id_mask.key_ids)
+    elif rows.place == columns.place:  # Each row meets itself or its positive.
+        logits.fill_diagonal_(-math.inf)
+    return logits.exp2_() if bounded else logits
+
+
+def _add_to_softmaxes(rows: _Block, columns: _Block, values: Tensor, bounded: bool) -> None:
+    for block, own_values in {columns: values.T, rows: values}.items():  # A block against itself counts once.
+        if not bounded:
+            block.softmax.raise_shift(own_values)
+        block.softmax.add(own_values if bounded else block.exponentials(own_values))
+
+
+def _add_to_gradients(rows: _Block, columns: _Block, values: Tensor, bounded: bool, wide: torch.dtype) -> None:
+    row_share, column_share = (block.shares.negatives.to(values.dtype) for block in (rows, columns))
+    if bounded:
+        grad_logits = values.mul_(row_share + column_share.T)
+    else:
+        grad_logits = rows.exponentials(values).mul_(row_share)
+        if rows is columns:  # Its logits are symmetric only up to rounding, which a low temperature would blow up.
+            grad_logits = grad_logits + grad_logits.T
         else:
-            side = TILE_SIDE if inputs.queries.is_cpu else GPU_TILE_SIDE
-            sizes = [min(side, n_rows - start) for start in range(0, n_rows, side)] or [0]
-            self.block_sizes = sizes + sizes
-            first, second = range(len(sizes)), range(len(sizes), 2 * len(sizes))
-            pairs: Any = itertools.product(first, second)
-            if problem.pairing is Pairing.VIEWS:
-                pairs = itertools.combinations_with_replacement([*first, *second], 2)
-            self.tiles = list(itertools.starmap(Tile, pairs))
-        elements = sum(self.block_sizes[rows] * self.block_sizes[columns] for rows, columns in self.tiles)
-        is_small = problem.n_groups * elements <= KEPT_ELEMENTS or elements <= KEPT_PER_INPUT_ELEMENT * 2 * n_rows * dim
-        self.keeps_tiles = setting.is_training and is_small
-
-    def forward(self, operands: Operands, scale: Scale) -> Sequence[Any]:
-        views, is_bounded = operands.queries, _is_bounded(scale)
-        blocks = self._blocks(views.to(self.setting.product_dtype), -2)
-
-        # Bounded tiles are exponentiated as they are, and give sums. The others stay logits, and give their logarithms.
-        sums: list[Any] = [None] * len(blocks)
-        kept = []
-        for tile in self.tiles:
-            values = self._tile(tile, operands, blocks, scale)
-            for block, dim in {tile.columns: -2, tile.rows: -1}.items():
-                sums[block] = _accumulate(sums[block], values, dim, is_bounded, self.setting.sum_dtype)
-            if self.keeps_tiles:
-                kept.append(values)
-        rest = sums[0] if len(sums) == 1 else torch.cat(sums, -1)
-        log_rest = rest.log2() if is_bounded else rest
-
-        partners = views.roll(self.n_rows, -2)
-        own = torch.linalg.vecdot(views, partners).mul_(scale * LOG2_E)
-        lse = torch.logaddexp2(own, log_rest)
-        return (lse - own).div_(LOG2_E), lse, log_rest, *kept
-
-    def backward(self, operands: Operands, scale: Scale, saved: Sequence[Any], weights: Tensor) -> OperandGradients:
-        lse, log_rest, *kept = saved
-        views, is_bounded, work = operands.queries, _is_bounded(scale), self.setting.product_dtype
-        blocks = self._blocks(views.to(work), -2)
-        lse, weights = lse.unsqueeze(-1), valid_weights(weights, operands.valid) * scale
-
-        pull = (log_rest.unsqueeze(-1) - lse).exp2_().mul_(weights)  # The weight times the negatives' probability.
-        pull = pull + pull.roll(self.n_rows, -2)
-        gradient = views.roll(self.n_rows, -2).mul_(pull.neg_())
-        sums = self._blocks(gradient, -2)
-
-        if is_bounded:
-            shares = self._blocks(lse.neg().exp2_().mul_(weights).to(work), -2)
-        else:
-            lses, block_weights = self._blocks(lse, -2), self._blocks(weights.expand_as(lse), -2)
-        for index, tile in enumerate(self.tiles):
-            rows, columns = tile
-            values = kept[index] if kept else self._tile(tile, operands, blocks, scale)
-            if is_bounded:
-                grad_logits = (shares[rows] + shares[columns].mT).mul_(values)
-            else:
-                grad_logits = (values - lses[rows]).exp2_().mul_(block_weights[rows])
-                grad_logits = grad_logits.addcmul_((values - lses[columns].mT).exp2_(), block_weights[columns].mT).to(
-                    work
-                )
-            add_product(sums[rows], grad_logits, blocks[columns], gradient.dtype)
-            if rows != columns:
-                add_product(sums[columns], grad_logits.mT, blocks[rows], gradient.dtype)
-        return OperandGradients(gradient)
-
-    def _blocks(self, x: Tensor, dim: int) -> Sequence[Tensor]:
-        return x.split_with_sizes(self.block_sizes, dim) if len(self.block_sizes) > 1 else (x,)
-
-    def _tile(self, tile: Tile, operands: Operands, blocks: Sequence[Tensor], scale: Scale) -> Tensor:
-        """The logits, or if they are bounded their exponentials, without the pairs that are no negatives."""
-        is_bounded, rows, columns = _is_bounded(scale), blocks[tile.rows], blocks[tile.columns]
-        if rows.dtype == self.setting.sum_dtype:
-            logits = product(rows * (scale * LOG2_E), columns.mT)
-        else:  # Scaled rows would be rounded a second time. Large logits cannot afford even one more rounding.
-            logits = product(rows, columns.mT)
-            logits = (logits if is_bounded else logits.to(self.setting.sum_dtype)).mul_(scale * LOG2_E)
-        if operands.key_bias is not None:
-            bias = self._blocks(operands.key_bias.to(logits.dtype), -1)
-            logits.add_(bias[tile.rows].unsqueeze(-1)).add_(bias[tile.columns].unsqueeze(-2))
-        if operands.query_ids is not None:
-            ids = self._blocks(operands.query_ids, -1)
-            exclude_equal_ids(logits, ids[tile.rows], ids[tile.columns])
-        elif len(blocks) == 1:  # Each view meets itself and its partner, in the diagonals of the four quarters.
-            quarters = logits.view(*logits.shape[:-2], 2, self.n_rows, 2, self.n_rows)
-            quarters.diagonal(0, -3, -1).fill_(-math.inf)
-        elif tile.columns - tile.rows in (0, len(blocks) // 2):
-            logits.diagonal(0, -2, -1).fill_(-math.inf)
-        return logits.exp2_() if is_bounded else logits
-
-
-def _is_bounded(scale: Scale) -> bool:
-    return not isinstance(scale, Tensor) and abs(scale) * LOG2_E <= SAFE_EXPONENT
-
-
-def _accumulate(total: Tensor | None, values: Tensor, dim: int, is_bounded: bool, dtype: torch.dtype) -> Tensor:
-    """Adds a tile's exponentials along `dim` to a sum, or else its logits to a log-sum-exp."""
-    if is_bounded or not values.numel():
-        part = values.sum(dim).to(dtype)
-        return part if total is None else total.add_(part)
-    largest = values.amax(dim, keepdim=True).clamp_(min=torch.finfo(values.dtype).min)  # All may be -inf.
-    part = (values - largest).exp2_().sum(dim).to(dtype).log2_().add_(largest.squeeze(dim))
-    return part if total is None else torch.logaddexp2(total, part)
+            grad_logits.addcmul_(columns.exponentials(values.T).T, column_share.T)
+    rows.gradient = add_product(rows.gradient, grad_logits, columns.rows, wide)
+    if rows is not columns:
+        columns.gradient = add_product(columns.gradient, grad_logits.T, rows.rows, wide)

@@ -1,7 +1,7 @@
-"""The plan for wide rows: cuBLAS takes the products, a bounded block of logits at a time.
+"""The route for wide rows: cuBLAS takes the products, a bounded block at a time, and kernels take the softmax.
 
-If one block holds them all it is kept for backward, which makes three products, as in the formula. Otherwise backward
-computes each block again.
+If one block holds all products it is kept for backward, which makes three in all, as in the formula. Otherwise backward
+computes each block again. A block is [batches, height, pitch · ROW_UNIT]; the two sides of a softmax are one batch.
 """
 
 import math
@@ -9,198 +9,316 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from ...launch import Launch, Launcher, Pointer
-from ...op import Gradients
-from ...tiles import ceil_div, split_loop
-from ..problem import Inputs, Pairing, Problem
-from .plan import GRADIENT_NAMES, KernelPlan
-from .softmax import PITCH_UNIT, softmax_backward, softmax_forward
+from ...launch import Launch, Launcher, Pointer, kernel
+from ...tiles import LOG2_E, ROW_UNIT, ceil_div, split_loop
+from ...tilings import padded_count
+from .logits import FLOAT16_LIFT, logit_gradients, may_match, own_block, softmax_step
+from .route import Route, Run, forward_names
+from .statistics import NO_LOGIT, finish_part
 
 BLOCK_ELEMENTS = 1 << 26
 MIN_BLOCK_SIDE = 256
 """However many groups share a block."""
-TILE = {"UNIT": 1, "BLOCK_M": 32, "BLOCK_N": 64, "STAGES": 2, "num_warps": 4, "num_stages": 2}
-NO_PRODUCTS = {"DIM": 16, "BLOCK_D": 16, "PRECISION": "ieee", "query_parts_ptr": None, "key_parts_ptr": None}
-"""What the kernels do not use on a stored block. Fixed values give one binary for all widths."""
+TILE = {"BLOCK_M": 32, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2}
 
 
-class State(NamedTuple):
-    """The tensors that forward writes and that all launches may read."""
+@kernel
+def block_forward(
+    block_ptr: tl.tensor,
+    query_ids_ptr: tl.tensor,
+    key_ids_ptr: tl.tensor,
+    key_bias_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
+    loss_ptr: tl.tensor,
+    n_slots: tl.int64,
+    n_queries: tl.int32,
+    n_keys: tl.int32,
+    block_query: tl.int32,
+    query_count: tl.int32,
+    block_key: tl.int32,
+    key_count: tl.int32,
+    pitch: tl.int32,
+    first_part: tl.int32,
+    n_parts: tl.int32,
+    steps: tl.int32,
+    has_ids: tl.int32,
+    swaps_sides: tl.int32,
+    groups_per_loss: tl.int32,
+    divisor: tl.float32,
+    empty_mean: tl.float32,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    """A program owns BLOCK_M queries, and runs an online softmax over one part of the block's keys.
 
-    workspace: Tensor
-    unit_queries: Tensor | None
-    unit_keys: Tensor | None
-    mean_key: Tensor | None
+    The block begins at query `block_query` and key `block_key`. TRANSPOSED reads it for the second side.
+    """
+    batch, first_row = own_block(query_count, BLOCK_M)
+    group = batch * (1 + swaps_sides) + TRANSPOSED
+    rows = first_row + tl.arange(0, BLOCK_M)
+    query_ids = tl.load(query_ids_ptr + group * n_queries + block_query + rows, rows < query_count, other=-1)
+    first_slot = (group ^ swaps_sides) * (tl.cdiv(n_keys, ROW_UNIT) * ROW_UNIT) + block_key
+    scale, width = tl.load(scale_ptr) * LOG2_E, pitch * ROW_UNIT
+
+    shift = tl.full([BLOCK_M], NO_LOGIT, tl.float32)
+    sum_exp = tl.zeros([BLOCK_M], tl.float32)
+    first = tl.program_id(1) * steps * BLOCK_N
+    for start in range(first, tl.minimum(first + steps * BLOCK_N, key_count), BLOCK_N):
+        columns = start + tl.arange(0, BLOCK_N)
+        is_key = columns < key_count
+        if TRANSPOSED:
+            offsets = (batch * key_count + columns[None, :]) * width + rows[:, None]
+            is_inside = is_key[None, :] & (rows < width)[:, None]
+        else:
+            offsets = (batch * query_count + rows[:, None]) * width + columns[None, :]
+            is_inside = (rows < query_count)[:, None] & (columns < width)[None, :]
+        products = tl.load(block_ptr + offsets, is_inside, other=0.0).to(tl.float32)  # [BLOCK_M, BLOCK_N]
+        bias = tl.load(key_bias_ptr + first_slot + columns, is_key, other=-float("inf"))
+        logits = tl.where(is_key[None, :], products, 0.0) * scale + bias[None, :]  # A row's padding holds anything.
+        if may_match(has_ids, block_query + first_row, block_key + start, logits):
+            key_ids = tl.load(key_ids_ptr + first_slot + columns, is_key, other=-1)
+            logits = tl.where(query_ids[:, None] == key_ids[None, :], -float("inf"), logits)
+        _exponentials, _decay, shift, sum_exp = softmax_step(logits, shift, sum_exp)
+
+    finish_part(
+        statistics_ptr,
+        parts_ptr,
+        counters_ptr,
+        loss_ptr,
+        shift,
+        sum_exp,
+        scale,
+        group,
+        first_row=block_query + first_row,
+        part=(first_part + tl.program_id(1)).to(tl.int64),
+        n_parts=n_parts,
+        n_slots=n_slots,
+        n_queries=n_queries,
+        groups_per_loss=groups_per_loss,
+        divisor=divisor,
+        empty_mean=empty_mean,
+        PRODUCT_DTYPE=block_ptr.dtype.element_ty,
+    )
+
+
+@kernel
+def block_backward(
+    block_ptr: tl.tensor,
+    grad_block_ptr: tl.tensor,
+    query_ids_ptr: tl.tensor,
+    key_ids_ptr: tl.tensor,
+    key_bias_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    bias_sums_ptr: tl.tensor,
+    n_slots: tl.int64,
+    n_key_slots: tl.int64,
+    n_queries: tl.int32,
+    n_keys: tl.int32,
+    block_query: tl.int32,
+    query_count: tl.int32,
+    block_key: tl.int32,
+    key_count: tl.int32,
+    pitch: tl.int32,
+    first_part: tl.int32,
+    steps: tl.int32,
+    has_ids: tl.int32,
+    swaps_sides: tl.int32,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TWO_WAY: tl.constexpr,
+    MATCH_IS_POSITIVE: tl.constexpr,
+) -> None:
+    """A program owns BLOCK_M keys, and writes their logits' gradients for one part of the block's queries."""
+    LIFT: tl.constexpr = FLOAT16_LIFT if block_ptr.dtype.element_ty == tl.float16 else 1.0
+    batch, first_row = own_block(key_count, BLOCK_M)
+    group = batch * (1 + swaps_sides)
+    rows = first_row + tl.arange(0, BLOCK_M)
+    key_slots = (group ^ swaps_sides) * (tl.cdiv(n_keys, ROW_UNIT) * ROW_UNIT) + block_key + rows
+    is_key = rows < key_count
+    bias = tl.load(key_bias_ptr + key_slots, is_key, other=-float("inf"))
+    key_ids = tl.load(key_ids_ptr + key_slots, is_key, other=-1)
+    scale, width = tl.load(scale_ptr) * LOG2_E, pitch * ROW_UNIT
+
+    grad_bias = tl.zeros([BLOCK_M], tl.float32)
+    first = tl.program_id(1) * steps * BLOCK_N
+    for start in range(first, tl.minimum(first + steps * BLOCK_N, query_count), BLOCK_N):
+        columns = start + tl.arange(0, BLOCK_N)
+        is_query = columns < query_count
+        offsets = (batch * query_count + columns[None, :]) * width + rows[:, None]
+        is_inside = is_query[None, :] & (rows < width)[:, None]
+        logits = tl.load(block_ptr + offsets, is_inside, other=0.0).to(tl.float32) * scale + bias[:, None]
+        gradients = logit_gradients(
+            logits,
+            statistics_ptr,
+            query_ids_ptr,
+            n_slots,
+            key_slots,
+            is_key,
+            key_ids,
+            query_slots=group * n_queries + block_query + columns,
+            is_query=is_query,
+            compares_ids=may_match(has_ids, block_key + first_row, block_query + start, logits),
+            TWO_WAY=TWO_WAY,
+            MATCH_IS_POSITIVE=MATCH_IS_POSITIVE,
+        )
+        tl.store(grad_block_ptr + offsets, (gradients * LIFT).to(grad_block_ptr.dtype.element_ty), is_inside)
+        if bias_sums_ptr is not None:
+            grad_bias += tl.sum(gradients, 1)
+
+    if bias_sums_ptr is not None:
+        tl.store(bias_sums_ptr + (first_part + tl.program_id(1)) * n_key_slots + key_slots, grad_bias, is_key)
 
 
 class Block(NamedTuple):
     queries: range
     keys: range
-    launch_forward: Launcher
-    launch_backward: Launcher
+    forward: Launcher
+    backward: Launcher
 
 
-class WidePlan(KernelPlan):
-    def __init__(self, problem: Problem, inputs: Inputs, needs_gradient: frozenset[str]) -> None:
-        super().__init__(problem, inputs, needs_gradient)
-        self.is_symmetric = problem.pairing is Pairing.SYMMETRIC
-        self.n_batches = problem.n_groups
-        self.bounded = problem.is_bounded(inputs)
+class WideRoute(Route):
+    def arrange(self, like: Tensor) -> None:
+        softmax = self.softmax
+        self.n_batches = softmax.n_groups // (1 + softmax.swaps_sides)
 
-        # Blocks are as near to square as the sizes allow. A symmetric loss has square ones.
-        key_count = self.n_keys - self.first_key
+        # Blocks are as near to square as the sizes allow, and begin at whole tiles.
+        key_count = softmax.n_keys - softmax.first_key
         elements = max(BLOCK_ELEMENTS // self.n_batches, MIN_BLOCK_SIDE**2)
-        self.height = min(self.n_queries, max(math.isqrt(elements), elements // key_count))
-        self.width = self.height if self.is_symmetric else min(key_count, elements // self.height)
-        query_ranges = _cut(range(self.n_queries), self.height)
-        key_ranges = _cut(range(self.first_key, self.n_keys), self.width)
+        height = _whole_tiles(min(softmax.n_queries, max(math.isqrt(elements), elements // key_count)))
+        width = height if softmax.is_two_way else _whole_tiles(min(key_count, elements // height))
+        self.query_ranges = _cut(range(softmax.n_queries), height)
+        self.key_ranges = _cut(range(softmax.first_key, softmax.n_keys), width)
+        self.is_one_block = len(self.query_ranges) == len(self.key_ranges) == 1
+        if self.is_one_block:
+            self.kept = self.workspace.reserve(self.n_batches * softmax.n_queries * padded_count(key_count), self.dtype)
 
-        self.forward_split = self._split(owned=self.height, streamed=self.width)
-        self.backward_split = self._split(owned=self.width, streamed=self.height)
-        self.reserve_softmax_parts(len(key_ranges) * self.forward_split.parts)
-        self.reserve_bias_parts(len(query_ranges) * self.backward_split.parts)
-        self.blocks = [
-            self._block(queries, keys, row=row, column=column)
-            for row, queries in enumerate(query_ranges)
-            for column, keys in enumerate(key_ranges)
-        ]
-        self.launch_normalize = self._launcher(self.normalize_rows())
-        self.launch_losses = self._launcher([self.finish_losses()], "loss", "mean_bias")
-        self.launch_gradients = self._launcher(
-            [self._finish_gradients()] if needs_gradient else [],
-            *GRADIENT_NAMES,
-            "query_sums",
-            "key_sums",
-            "grad_loss",
-            "row_weights",
+        self.forward_split, self.backward_split = (
+            split_loop(streamed, TILE["BLOCK_N"], self.n_batches * ceil_div(owned, TILE["BLOCK_M"]), self.device)
+            for owned, streamed in ((height, width), (width, height))
         )
+        self.reserve_parts(
+            n_parts=len(self.key_ranges) * self.forward_split.parts,
+            n_bias_sums=len(self.query_ranges) * self.backward_split.parts,
+        )
+        self.has_key_sums = softmax.keys_need_gradient and not softmax.is_two_way
+        self.arguments |= {"query_sums_ptr": Pointer("query_sums", torch.float32), "n_query_sums": 1}
+        if self.has_key_sums:
+            self.arguments |= {"key_sums_ptr": Pointer("key_sums", torch.float32), "n_key_sums": 1}
 
-    def _launcher(self, launches: list[Launch], *more_names: str) -> Launcher:
-        return Launcher(self.device, (*Inputs._fields, *State._fields, *more_names), launches)
-
-    def reserve_units(self, name: str, count: int) -> Pointer:
-        return Pointer(name, self.dtype)  # cuBLAS needs them as tensors.
-
-    def _split(self, owned: int, streamed: int) -> Any:
-        return split_loop(streamed, TILE["BLOCK_N"], self.n_batches * ceil_div(owned, TILE["BLOCK_M"]), self.device)
+    def bind(self, inputs: Sequence[str], gradients: Sequence[str], first: Launch, last: Launch) -> tuple[Run, Run]:
+        self.names = forward_names(inputs)
+        self.blocks = [
+            self._block(queries, keys, row, column)
+            for row, queries in enumerate(self.query_ranges)
+            for column, keys in enumerate(self.key_ranges)
+        ]
+        backward = [*self.blocks[0].backward.launches, last] if self.is_training else []
+        self.first = Launcher(self.device, self.names, [first], upcoming=[*self.blocks[0].forward.launches, *backward])
+        self.last = Launcher(self.device, (*self.names, *gradients, "query_sums", "key_sums"), [last])
+        return self.forward, self.backward
 
     def _block(self, queries: range, keys: range, row: int, column: int) -> Block:
-        shared = self.arguments | TILE | NO_PRODUCTS
-        shared["logits_ptr"] = Pointer("logits", self.dtype)
-        shared["grad_logits_ptr"] = Pointer("grad_logits", self.dtype)
-        shared["pitch"] = ceil_div(len(keys), PITCH_UNIT.value)
-        shared["BOUNDED"] = self.bounded
+        shared = self.arguments | TILE | {"pitch": ceil_div(len(keys), ROW_UNIT.value)}
+        shared |= {"block_ptr": Pointer("block", self.dtype), "grad_block_ptr": Pointer("grad_block", self.dtype)}
 
-        def launch(kernel: Any, queries: range, keys: range, place: int, **extra: Any) -> Launch:
-            is_forward = kernel is softmax_forward
-            split = self.forward_split if is_forward else self.backward_split
-            programs = self.n_batches * ceil_div(len(queries if is_forward else keys), TILE["BLOCK_M"])
-            extent = {
-                "first_query": queries.start,
+        def launch(kernel: Any, queries: range, keys: range, place: int, is_transposed: bool = False) -> Launch:
+            owned, split = (queries, self.forward_split) if kernel is block_forward else (keys, self.backward_split)
+            own = {
+                "block_query": queries.start,
                 "query_count": len(queries),
-                "first_key": keys.start,
+                "block_key": keys.start,
                 "key_count": len(keys),
                 "first_part": place * split.parts,
                 "steps": split.steps,
+                "TRANSPOSED": is_transposed,
             }
-            return Launch(kernel, (programs, split.parts), shared | extent | extra)
+            return Launch(kernel, (self.n_batches * ceil_div(len(owned), TILE["BLOCK_M"]), split.parts), shared | own)
 
-        forward = [launch(softmax_forward, queries, keys, column, TRANSPOSED=False)]
-        if self.is_symmetric:
-            forward.append(launch(softmax_forward, keys, queries, row, TRANSPOSED=True))
-        backward = [launch(softmax_backward, queries, keys, row)] if self.needs_gradient else []
-        return Block(
-            queries=queries,
-            keys=keys,
-            launch_forward=self._launcher(forward, "logits"),
-            launch_backward=self._launcher(backward, "logits", "grad_logits", "row_weights"),
-        )
+        forward = [launch(block_forward, queries, keys, column)]
+        if self.softmax.swaps_sides:
+            forward.append(launch(block_forward, keys, queries, row, is_transposed=True))
+        backward = [launch(block_backward, queries, keys, row)]
+        names = (*self.names, "block", "grad_block")
+        return Block(queries, keys, Launcher(self.device, names, forward), Launcher(self.device, names, backward))
 
-    def _finish_gradients(self) -> Launch:
-        has_key_sums = self.keys_need_gradient and not self.problem.is_two_way
-        return self.finish_gradients(
-            query_parts_ptr=Pointer("query_sums", torch.float32),
-            key_parts_ptr=Pointer("key_sums", torch.float32) if has_key_sums else None,
-            n_query_parts=1,
-            n_key_parts=1,
-            PARTS_FROM_FORWARD=False,
-        )
-
-    def forward(self, inputs: Inputs) -> tuple[Tensor | None, ...]:
-        loss, mean_key, mean_bias = self.start_forward(inputs)
-        unit_queries, unit_keys = self._allocate_rows(self.dtype) if self.problem.cosine else (None, None)
-        state = State(self.workspace.allocate(), unit_queries, unit_keys, mean_key)
-        self.launch_normalize(*inputs, *state)
-        queries, keys = self._operands(inputs, state)
+    def forward(self, *tensors: Any) -> None:
+        self.first(*tensors)
+        by_name = dict(zip(self.names, tensors, strict=True))
+        queries, keys = self._operands(by_name)
         for block in self.blocks:
-            logits = self._logits(block, queries, keys)
-            block.launch_forward(*inputs, *state, logits)
-        self.launch_losses(*inputs, *state, loss, mean_bias)
-        return loss, *state, logits if len(self.blocks) == 1 else None
+            products = self._block_memory(block, by_name)
+            _fill(products, block, queries, keys)
+            block.forward(*tensors, products, None)
 
-    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
-        *tensors, kept_logits = saved
-        state = State._make(tensors)
-        grad_loss, row_weights = self.split_weights(*grad_outputs)
-        query_sums, key_sums = self._multiply_blocks(inputs, state, row_weights, kept_logits)
-        gradients = self.allocate_gradients(inputs)
-        self.launch_gradients(*inputs, *state, *gradients, query_sums, key_sums, grad_loss, row_weights)
-        return gradients
-
-    def _multiply_blocks(
-        self, inputs: Inputs, state: State, row_weights: Tensor | None, kept_logits: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The logits' gradient times the keys, and its transpose times the queries."""
-        queries, keys = self._operands(inputs, state)
-        if inputs.valid is not None and not self.problem.cosine:  # 0 times NaN would spoil the keys' gradient.
-            queries = queries.where(inputs.valid.reshape(self.n_batches, -1, 1), 0)
-        is_whole = kept_logits is not None
-        sums = self._allocate_rows(torch.float32)
-        if not is_whole:
-            torch._foreach_zero_([x for x in sums if x is not None])
-        for_queries, for_keys = self._sides(*sums)
+    def backward(self, *tensors_and_gradients: Any) -> None:
+        softmax, tensors = self.softmax, tensors_and_gradients[: len(self.names)]
+        by_name = dict(zip(self.names, tensors, strict=True))
+        queries, keys = self._operands(by_name)
+        allocate = torch.empty if self.is_one_block else torch.zeros
+        like: dict[str, Any] = {"dtype": torch.float32, "device": self.device}
+        query_sums = allocate((self.n_batches, self.n_slots // self.n_batches, self.dim), **like)
+        key_sums = None
+        if self.has_key_sums:
+            key_sums = allocate((self.n_batches, self.n_key_slots // self.n_batches, self.dim), **like)
+        for_queries, for_keys = query_sums.chunk(2, dim=1) if softmax.swaps_sides else (query_sums, key_sums)
 
         for block in self.blocks:
-            logits = kept_logits if kept_logits is not None else self._logits(block, queries, keys)
-            grad_logits = torch.empty_like(logits) if is_whole else logits  # Kept logits may be needed again.
-            block.launch_backward(*inputs, *state, logits, grad_logits, row_weights)
-            grad_logits = _take(grad_logits, range(len(block.keys)), dim=2)
-            _multiply(grad_logits, _take(keys, block.keys), _take(for_queries, block.queries), adds=not is_whole)
-            # With all views as keys, the matrix is symmetric and the first product is all.
-            if self.keys_need_gradient and self.problem.pairing is not Pairing.VIEWS:
-                _multiply(grad_logits.mT, _take(queries, block.queries), _take(for_keys, block.keys), adds=not is_whole)
-        return sums
+            products = gradients = self._block_memory(block, by_name)
+            if self.is_one_block:
+                gradients = torch.empty_like(products)  # A second backward pass may need the kept products.
+            else:
+                _fill(products, block, queries, keys)
+            block.backward(*tensors, products, gradients)
+            gradients = _take(gradients, range(len(block.keys)), dim=2)
+            self._multiply(gradients, _take(keys, block.keys), _take(for_queries, block.queries))
+            if for_keys is not None:  # A side that meets itself has a symmetric gradient, and the first product is all.
+                self._multiply(gradients.mT, _take(queries, block.queries), _take(for_keys, block.keys))
 
-    def _allocate_rows(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """A row for each query and, unless the queries are the keys, one for each key."""
-        n_queries = self.query_rows // self.n_batches
-        for_queries = torch.empty((self.n_batches, n_queries, self.dim), dtype=dtype, device=self.device)
-        if self.problem.is_two_way:
-            return for_queries, None
-        return for_queries, for_queries.new_empty((self.n_batches, self.n_keys, self.dim))
+        for sums in (query_sums, key_sums):
+            if sums is not None and self.dtype == torch.float16:
+                sums /= FLOAT16_LIFT.value
+        self.last(*tensors_and_gradients, query_sums, key_sums)
 
-    def _sides(self, for_queries: Any, for_keys: Tensor | None) -> Sequence[Tensor]:
-        """Such rows as the blocks' rows and the blocks' columns."""
-        if self.is_symmetric:
-            return for_queries.chunk(2, dim=1)
-        return for_queries, for_queries if for_keys is None else for_keys
+    def _operands(self, by_name: dict[str, Tensor]) -> Sequence[Tensor]:
+        """The blocks' rows and their columns, both [batches, count, d]."""
+        softmax = self.softmax
+        queries = softmax.queries.view(by_name)[: self.n_slots * self.dim].view(self.n_batches, -1, self.dim)
+        if softmax.is_two_way:
+            return queries.chunk(2, dim=1) if softmax.swaps_sides else (queries, queries)
+        return queries, softmax.keys.view(by_name).reshape(self.n_batches, -1, self.dim)
 
-    def _operands(self, inputs: Any, state: State) -> Sequence[Tensor]:
-        if self.problem.cosine:
-            return self._sides(state.unit_queries, state.unit_keys)
-        return [x.reshape(self.n_batches, -1, self.dim) for x in (inputs.queries, inputs.negatives)]
+    def _block_memory(self, block: Block, by_name: dict[str, Tensor]) -> Tensor:
+        shape = (self.n_batches, len(block.queries), padded_count(len(block.keys)))
+        if self.is_one_block:
+            return self.kept.view(by_name).view(shape)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def _logits(self, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
-        """The block's raw products, in rows that are padded to whole vectors."""
-        queries, keys = _take(queries, block.queries), _take(keys, block.keys)
-        padding = -len(block.keys) % PITCH_UNIT.value
-        if not padding:
-            return torch.bmm(queries, keys.mT)
-        logits = queries.new_empty((self.n_batches, len(block.queries), len(block.keys) + padding))
-        torch.bmm(queries, keys.mT, out=logits.narrow(2, 0, len(block.keys)))
-        return logits
+    def _multiply(self, left: Tensor, right: Tensor, sums: Tensor) -> None:
+        """Writes the product to `sums`, which is fp32, or adds it if there are several blocks."""
+        out = sums if self.is_one_block else sums.new_empty(sums.shape)
+        if left.is_cpu or left.dtype == out.dtype:  # Only cuBLAS widens its result.
+            torch.bmm(left.float(), right.float(), out=out)
+        else:
+            torch.bmm(left, right, out_dtype=out.dtype, out=out)
+        if out is not sums:
+            sums += out
+
+
+def _fill(products: Tensor, block: Block, queries: Tensor, keys: Tensor) -> None:
+    out = _take(products, range(len(block.keys)), dim=2)
+    torch.bmm(_take(queries, block.queries), _take(keys, block.keys).mT, out=out)
+
+
+def _whole_tiles(count: int) -> int:
+    return ceil_div(count, TILE["BLOCK_M"]) * TILE["BLOCK_M"]
 
 
 def _cut(whole: range, size: int) -> list[range]:
@@ -209,15 +327,3 @@ def _cut(whole: range, size: int) -> list[range]:
 
 def _take(x: Tensor, which: range, dim: int = 1) -> Tensor:
     return x if len(which) == x.shape[dim] else x.narrow(dim, which.start, len(which))
-
-
-def _multiply(left: Tensor, right: Tensor, out: Tensor, adds: bool) -> None:
-    """Writes or adds the product to `out`, which is fp32."""
-    if adds:
-        term = out.new_empty(out.shape)
-        _multiply(left, right, term, adds=False)
-        out.add_(term)
-    elif left.is_cpu or left.dtype == out.dtype:  # Only cuBLAS widens its result.
-        torch.bmm(left.float(), right.float(), out=out)
-    else:
-        torch.bmm(left, right, out_dtype=out.dtype, out=out)

@@ -1,4 +1,4 @@
-"""What the losses' layers share."""
+"""What the contrastive layers share."""
 
 import math
 
