@@ -2,10 +2,11 @@
 
     python bench/changing_shapes.py [OP ...] > bench/results/cpu-changing.json
 
-Each shape is run three times. The first call is the changing loop's, and the third stands for a fixed loop's.
+Each shape is run three times, on new inputs. The first call is the changing loop's, and the third is a fixed loop's.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import random
@@ -24,7 +25,7 @@ from bipcl.devices import choose_device
 from bipcl.tools.bench.measure import describe_machine, seconds_of, usable_dtypes
 
 CALLS = 1000
-DIM = 64
+DIM, CLASSES = 64, 2000
 Leaf = Callable[..., Tensor]
 Call = Callable[[], Any]
 
@@ -43,8 +44,8 @@ def with_backward(op: Callable[..., Any], *inputs: Any, **options: Any) -> Call:
 def padding(leaf: Leaf, n: int, most: int) -> Call:
     """The shape stays, and n of its rows are real."""
     x = leaf(most, DIM)
-    targets = torch.randint(5000, (most,)).where(torch.randperm(most) < n, -100)
-    return with_backward(bk.linear_cross_entropy, x, leaf(5000, DIM), targets.to(x.device))
+    targets = torch.randint(CLASSES, (most,)).where(torch.randperm(most) < n, -100)
+    return with_backward(bk.linear_cross_entropy, x, leaf(CLASSES, DIM), targets.to(x.device))
 
 
 def sampled_softmax(leaf: Leaf, n: int, most: int) -> Call:
@@ -57,18 +58,15 @@ def sampled_softmax(leaf: Leaf, n: int, most: int) -> Call:
 
 def linear_cross_entropy(leaf: Leaf, n: int, most: int) -> Call:
     x = leaf(n, DIM)
-    return with_backward(bk.linear_cross_entropy, x, leaf(5000, DIM), torch.randint(5000, (n,), device=x.device))
+    return with_backward(bk.linear_cross_entropy, x, leaf(CLASSES, DIM), torch.randint(CLASSES, (n,), device=x.device))
 
 
 def ragged_attention(leaf: Leaf, n: int, most: int) -> Call:
     """A training loop never has the same lengths twice, so the fixed loop changes them too, and keeps the shapes."""
     qkv = [leaf(n, 4, 16) for _ in range(3)]
     starts = torch.arange(0, n - 10, 10)
-    offsets = [
-        torch.cat([starts + torch.randint(10, starts.shape) * (starts > 0), torch.tensor([n])]) for _ in range(3)
-    ]
-    calls = [with_backward(bk.ragged_attention, *qkv, x.to(qkv[0].device), 20) for x in offsets]
-    return lambda: calls.pop()()
+    offsets = torch.cat([starts + torch.randint(10, starts.shape) * (starts > 0), torch.tensor([n])])
+    return with_backward(bk.ragged_attention, *qkv, offsets.to(qkv[0].device), 20)
 
 
 def propagate(leaf: Leaf, n: int, most: int, graphs: dict[torch.device, bk.CsrGraph] = {}) -> Call:  # noqa: B006
@@ -108,10 +106,10 @@ def measure(op: str, dtype: torch.dtype, least: int) -> dict[str, Any]:
     random.seed(0)
     for _ in range(10):  # What a fixed loop at the largest size needs is no growth.
         LOOPS[op](leaf, most, most)()
+    gc.collect()  # Or the one full collection after importing torch would fall on some call.
     before, changing, fixed = memory(), 0.0, 0.0
     for n in random.sample(range(least, most), CALLS):
-        call = LOOPS[op](leaf, n, most)
-        first, _, third = (seconds_of(call, device) for _ in range(3))
+        first, _, third = (seconds_of(LOOPS[op](leaf, n, most), device) for _ in range(3))
         changing, fixed = changing + first, fixed + third
     ms = {"changing": round(1000 * changing / CALLS, 3), "fixed": round(1000 * fixed / CALLS, 3)}
     growth = round((memory() - before) / 1e6)

@@ -104,6 +104,40 @@ def grid_cells(op: str, rows: list[dict[str, Any]]) -> dict[str, str]:
     }
 
 
+def changing_cells(row: dict[str, Any]) -> dict[str, str]:
+    ms = row["ms"]
+    return {
+        "op": row["op"],
+        "dtype": row["dtype"],
+        "ms": f"{ms['changing']:.3g}",
+        "ms at a fixed shape": f"{ms['fixed']:.3g}",
+        "speed kept": f"{ms['fixed'] / ms['changing']:.0%}",
+        "memory growth, MB": str(row["growth_mb"]),
+    }
+
+
+def route_cells(row: dict[str, Any]) -> dict[str, str]:
+    ms = row["ms"]
+    return {
+        "route": row["route"],
+        "case": f"{row['op']} {size_of(row)}, {row['dtype']}",
+        "ms": f"{ms['route']:.3g}",
+        "its neighbour's": f"{ms['neighbour']:.3g}",
+        "gain": f"{ms['neighbour'] / ms['route']:.2f}×",
+    }
+
+
+def interpreted(run: dict[str, Any]) -> str:
+    kernels, fallbacks = run["kernels"], run["fallbacks"]
+    worst = max(abs(ours / theirs - 1) for ours, theirs in zip(kernels["losses"], fallbacks["losses"], strict=True))
+    return (
+        f"`bipcl train {' '.join([run['data'], *run['options']])}` took {len(kernels['losses'])} steps through "
+        f"{kernels['binaries']} binaries in Triton's interpreter. Its loss fell from {kernels['losses'][0]:,.0f} to "
+        f"{kernels['losses'][-1]:,.0f}, and no step's loss differed from the fallbacks' by more than {worst:.3%}. "
+        f"The network's validation recall was {kernels['valid_recall']:.4f}, against {fallbacks['valid_recall']:.4f}."
+    )
+
+
 def summary(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     """For each op, its ratios to the best rival over all sizes and dtypes, with backward if it has one."""
     lines = []
@@ -143,6 +177,17 @@ def section(device: str) -> list[str]:
             by_op = {row["op"]: [other for other in run["grid"] if other["op"] == row["op"]] for row in run["grid"]}
             parts += ["### Against the eager formula at all sizes", "Geometric means, forward and backward in fp32."]
             parts += [table([grid_cells(op, op_rows) for op, op_rows in by_op.items()])]
+        if "changing" in run:
+            least, most = run["changing"][0]["rows"]
+            parts += ["### A new shape in every call", f"1,000 calls with backward, on {least} to {most:,} rows of 64."]
+            parts += [table(list(map(changing_cells, run["changing"])))]
+        if "routes" in run:
+            parts += ["### What each special route gains", table(list(map(route_cells, run["routes"])))]
+        if "first_run" in run:
+            parts += ["### Compiling the README's example with a cold cache"]
+            parts += [table([{name: str(cell) for name, cell in row.items()} for row in run["first_run"]])]
+        if "interpreted" in run:
+            parts += ["### Training on the kernels, without a GPU", interpreted(run["interpreted"])]
         if "swaps" in run:
             parts += ["### The examples, forward and backward in fp32", table(list(map(swap_cells, run["swaps"])))]
     if ops := [row for op in CASES for row in rows if row.get("op") == op]:

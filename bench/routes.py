@@ -59,98 +59,44 @@ INFO_NCE = bk.info_nce
 CLASSES = {"n": 4096, "classes": 12_101, "d": 64}
 BEAUTY = {"batch": 768, "lengths": "beauty", "longest": 20, "heads": 4, "e": 16}
 FULL = {"batch": 128, "lengths": "full", "longest": 50, "heads": 2, "e": 32, "causal": True}
-NO_FORMULA = {"cross_entropy:FORMULA_LOGITS": 0, "cross_entropy:FORMULA_QUERIES": 0}
+NO_FORMULA = {"cross_entropy:FORMULA_WORK": 0, "cross_entropy:FORMULA_QUERIES": 0}
+NO_TILES = {"cross_entropy:FORMULA_WORK": NEVER, "cross_entropy:MAX_FORMULA_LOGITS": NEVER}
+NO_KEPT_TILES = {f"cross_entropy.fallback.two_way:{name}": 0 for name in ("KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT")}
+RANKING = {"n": 2237, "items": 12_101, "k": 20}
+# fmt: off
 ROUTES = [
     Route("The formula, against tiles", "sampled_softmax", {"n": 32, "m": 128, "d": 64}, NO_FORMULA),
-    Route("The formula for few queries, against tiles", "linear_cross_entropy", CLASSES | {"n": 8}, NO_FORMULA),
-    Route("Tiles, against the formula", "linear_cross_entropy", CLASSES, {"cross_entropy:FORMULA_LOGITS": NEVER}),
-    Route(
-        "Bounded logits, against a shift",
-        "info_nce",
-        {"n": 4096, "d": 64},
-        {"precision:SAFE_EXPONENT": -1},
-        torch.bfloat16,
-    ),
-    Route(
-        "Early gradients, against a second pass",
-        "linear_cross_entropy",
-        CLASSES,
-        {"cross_entropy.one_pass:can_be_early": lambda *_: False},
-    ),
-    Route(
-        "Skipping 80% of padding, against zeroing it",
-        "linear_cross_entropy",
-        CLASSES,
-        {"cross_entropy.fallback.one_way:SKIPS_PADDING": False},
-        change=mostly_padding,
-    ),
-    Route(
-        "Sorted ids, against comparing all pairs",
-        "sampled_softmax",
-        {"n": 2048, "m": 1024, "d": 64},
-        {"cross_entropy.fallback.softmax:DENSE_ID_ELEMENTS": NEVER},
-    ),
-    Route(
-        "Two ways in one tile, against two losses",
-        "clip",
-        {"n": 1024, "d": 768},
-        {":info_nce": as_two_losses},
-        change=looked_up_late,
-    ),
-    Route(
-        "Kept two-way tiles, against new ones",
-        "clip",
-        {"n": 1024, "d": 768},
-        {f"cross_entropy.fallback.two_way:{name}": 0 for name in ("KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT")},
-    ),
-    Route(
-        "A kept assignment, against a new one",
-        "intent_fusion",
-        {"n": 16_384, "d": 64, "k": 256},
-        {"intent_fusion.fallback:KEPT_PER_FEATURE": 0},
-    ),
-    Route(
-        "Sparse pairs, against buckets", "ragged_attention", BEAUTY, {"ragged_attention.fallback:MAX_PAIRS_LENGTH": 0}
-    ),
-    Route(
-        "Full rows as they lie, against buckets",
-        "ragged_attention",
-        FULL,
-        {"ragged_attention.fallback:MIN_DENSE_LENGTH": NEVER},
-    ),
-    Route(
-        "Group maxima, against torch's top-k",
-        "topk_scores",
-        {"n": 2237, "items": 12_101, "k": 50},
-        {"topk_scores.fallback:MIN_GROUPED_SCORES": NEVER},
-    ),
-    Route(
-        "Groups of groups, against groups",
-        "topk_scores",
-        {"n": 2237, "items": 12_101, "k": 50},
-        {"topk_scores.fallback:MANY_QUERIES": NEVER},
-    ),
-    Route(
-        "The chosen rows' subgraph, against a full hop",
-        "propagate",
-        {"graph": "gowalla", "rows": 5000},
-        {"propagate.hops:SUBGRAPH_SHARE": 0},
-    ),
+    Route("The formula for few queries, against tiles", "linear_cross_entropy", CLASSES | {"n": 32}, NO_FORMULA),
+    Route("Tiles, against the formula", "linear_cross_entropy", CLASSES, NO_TILES),
+    Route("Bounded logits, against a shift", "clip", {"n": 4096, "d": 128}, {"precision:SAFE_EXPONENT": -1}),
+    Route("Early gradients, against a second pass", "linear_cross_entropy", CLASSES,
+          {"cross_entropy.one_pass:can_be_early": lambda *_: False}),
+    Route("Skipping 80% of padding, against zeroing it", "linear_cross_entropy", CLASSES,
+          {"cross_entropy.fallback.one_way:SKIPS_PADDING": False}, change=mostly_padding),
+    Route("Sorted ids, against comparing all pairs", "sampled_softmax", {"n": 2048, "m": 2048, "d": 64},
+          {"cross_entropy.fallback.softmax:DENSE_ID_ELEMENTS": NEVER}, torch.bfloat16),
+    Route("Two ways in one tile, against two losses", "clip", {"n": 1024, "d": 768}, {":info_nce": as_two_losses},
+          change=looked_up_late),
+    Route("Kept two-way tiles, against new ones", "clip", {"n": 2048, "d": 768}, NO_KEPT_TILES),
+    Route("The formula, against chunks", "intent_fusion", {"n": 32, "d": 32, "k": 32},
+          {"intent_fusion:FORMULA_WORK": 0}),
+    Route("torch's own backward pass, against ours", "add_layer_norm", {"n": 256, "d": 64, "dropout": 0.0},
+          {"add_layer_norm:AUTOGRAD_ELEMENTS": 0}),
+    Route("Sparse pairs, against buckets", "ragged_attention", BEAUTY,
+          {"ragged_attention.fallback:MAX_PAIRS_LENGTH": 0}),
+    Route("Full rows as they lie, against buckets", "ragged_attention", FULL,
+          {"ragged_attention.fallback:MIN_DENSE_LENGTH": NEVER}),
+    Route("Group maxima, against torch's top-k", "topk_scores", RANKING,
+          {"topk_scores.fallback:MIN_GROUPED_SCORES": NEVER}),
+    Route("Groups of groups, against groups", "topk_scores", RANKING | {"k": 100, "items": 50_000},
+          {"topk_scores.fallback:MANY_QUERIES": NEVER}),
+    Route("The chosen rows' subgraph, against a full hop", "propagate", {"graph": "gowalla", "rows": 5000},
+          {"propagate.hops:SUBGRAPH_SHARE": 0}),
     Route("Private: oneDNN's product, against MKL's", "linear_cross_entropy", CLASSES, stand_ins("onednn_linear")),
-    Route(
-        "Private: attention's two passes, against its public call",
-        "ragged_attention",
-        FULL,
-        stand_ins("attention_forward", "attention_backward"),
-    ),
-    Route(
-        "Private: softmax's backward, against its formula",
-        "intent_fusion",
-        {"n": 16_384, "d": 64, "k": 512},
-        stand_ins("softmax_backward"),
-        torch.bfloat16,
-    ),
+    Route("Private: attention's two passes, against its public call", "ragged_attention", FULL,
+          stand_ins("attention_forward", "attention_backward")),
 ]
+# fmt: on
 
 
 def measure(route: Route) -> dict[str, Any]:

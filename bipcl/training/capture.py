@@ -52,4 +52,4 @@ def _reads_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 def _copies_across(func: Any, args: Sequence[Any], devices: set[str]) -> bool:
     if func is aten.lift_fresh.default:  # A tensor made from a Python list.
         return args[0].ndim > 0
-    return func.overloadpacket in (aten._to_copy, aten.copy_) and len(devices) > 1
+    return "copy" in func.name() and len(devices) > 1

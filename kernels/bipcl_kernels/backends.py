@@ -25,9 +25,10 @@ class Slower(str):
 
 def choose_backend(requested: str | None, x: Tensor, **candidates: Obstacle) -> str:
     """One of `candidates`, which are in order of preference on a GPU, or "torch", which takes everything."""
+    if requested is None and not on_gpu(x):
+        return "torch"
     if requested is None:
-        usable = (name for name, obstacle in candidates.items() if obstacle(x) is None)
-        return next(usable, "torch") if on_gpu(x) else "torch"
+        return next((name for name, obstacle in candidates.items() if obstacle(x) is None), "torch")
     if requested != "torch":
         if requested not in candidates:
             raise ValueError(f"backend must be one of {['torch', *candidates]} or None, got {requested!r}")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
+REALS, INTEGERS = (float, numbers.Real), (int, numbers.Integral)
 
 
 def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
@@ -34,9 +35,11 @@ def check_floats(**tensors: Any) -> None:
 
 
 def check_shape(name: str, tensor: Tensor, *allowed: tuple[int, ...]) -> None:
-    if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in allowed):
-        shapes = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
-        raise ValueError(f"{name} must have shape {shapes}, got {list(tensor.shape)}")
+    for shape in allowed:
+        if tensor.ndim == len(shape) and tensor.shape == shape:
+            return
+    shapes = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
+    raise ValueError(f"{name} must have shape {shapes}, got {list(tensor.shape)}")
 
 
 def check_optional(
@@ -49,37 +52,42 @@ def check_optional(
 
 def check_integer(name: str, value: Any) -> int:
     """Returns the value as Python's int."""
-    if not isinstance(value, int | numbers.Integral):
+    if not isinstance(value, INTEGERS):
         raise ValueError(f"{name} must be an integer, got {value!r}")
     return value if isinstance(value, int) else int(value)
 
 
 def check_count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, int | numbers.Integral) or value < least:
+    if not isinstance(value, INTEGERS) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return check_integer(name, value)
 
 
 def check_number(name: str, value: Any, most: float = math.inf) -> float:
     """Returns the value, which is finite and lies in [0, most], as Python's float."""
-    if not isinstance(value, float | numbers.Real) or not 0 <= float(value) <= most or value == math.inf:
+    if not isinstance(value, REALS) or not 0 <= float(value) <= most or value == math.inf:
         bounds = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
         raise ValueError(f"{name} must be a number {bounds}, got {value!r}")
     return float(value)
 
 
 def check_temperature(temperature: Any) -> float:
-    if not isinstance(temperature, float | numbers.Real) or not 0 < float(temperature) < math.inf:
+    if not isinstance(temperature, REALS) or not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be a positive number, got {temperature!r}")
     return float(temperature)
 
 
+def extremes(indices: Tensor) -> tuple[int, int]:
+    """The least and the greatest of some integers. On a GPU this waits for the device."""
+    if indices.numel() > 128:
+        indices = torch.stack(torch.aminmax(indices))
+    values = (indices if indices.ndim == 1 else indices.flatten()).tolist()
+    return min(values), max(values)
+
+
 def check_range(name: str, indices: Tensor, size: int) -> None:
-    """Every index is in [0, size). On a GPU this waits for the device."""
+    """Every index is in [0, size)."""
     if indices.numel():
-        if indices.numel() > 64:
-            indices = torch.stack(torch.aminmax(indices))
-        values = (indices if indices.ndim == 1 else indices.flatten()).tolist()
-        low, high = min(values), max(values)
+        low, high = extremes(indices)
         if low < 0 or high >= size:
             raise IndexError(f"{name} must lie in [0, {size}), got {low if low < 0 else high}")

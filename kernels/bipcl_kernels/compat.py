@@ -66,14 +66,6 @@ def attention_backward(
     return output_and_gradients(attend, (q, k, v), grad_out)[1]
 
 
-@_prefer("torch:_softmax_backward_data")
-def softmax_backward(
-    grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype, *, grad_input: Tensor
-) -> Tensor:
-    weighted = torch.mul(grad_output, output, out=grad_input)
-    return weighted.addcmul_(output, weighted.sum(dim, keepdim=True), value=-1)
-
-
 @_prefer("torch.cpu:_is_avx512_bf16_supported")
 def cpu_has_bfloat16() -> bool:
     return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -7,6 +7,7 @@ every pointer is aligned and no size is looked at. A binary therefore depends on
 size compiles nothing, and the binary that passed its trial on a small input is the one that runs on a large input.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from . import binaries
 ALIGNMENT = 16
 SMALL_SCRATCH = 1 << 22
 COMPILER_OPTIONS = ("num_warps", "num_stages", "debug")
+
+_STREAM = object()
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -109,7 +112,8 @@ class Launch:
 class Launcher:
     """Runs launches one after the other, on the current stream of `device`, whichever device is current.
 
-    A call brings the tensors that `names` lists, in that order. One that no pointer names may be None. One that is
+    A call brings the tensors that `names` lists, in that order. One that no pointer names may be None, or left off
+    the end. One that is
     not contiguous or not aligned is copied first, so those that kernels write must be both. Those in `strided`
     keep their strides, which the kernels must have been told. `upcoming` launches are compiled beside these.
     """
@@ -140,14 +144,14 @@ class Launcher:
             self._bind()
 
         values = [*self.constants, self.current_stream(self.device_index)]
-        addresses = {}
-        for place in self.tensor_places:
+        for place, starts in self.pointers.items():
             tensor = tensors[place]
-            addresses[place] = address = tensor.data_ptr()
+            address = tensor.data_ptr()
             is_in_order = tensor.is_contiguous() or place in self.strided
             if address % ALIGNMENT or not is_in_order or (not address and tensor.numel()):
                 return self(*tensors[:place], self._copy(tensor, place), *tensors[place + 1 :])
-        values += [addresses[place] + start for place, start in self.pointers]
+            for start in starts:
+                values.append(address + start)
         for run, pick_arguments in self.calls:
             run(*pick_arguments(values))
         return None
@@ -162,40 +166,39 @@ class Launcher:
         return copy
 
     def _bind(self) -> None:
-        """Finds where each argument will be among a call's values: the constants, the stream, then the addresses.
-
-        Addresses are counted from the end, since the number of constants is not known before the last launch.
-        """
-        constants: list[Any] = []
-        pointers: dict[tuple[int, int], int] = {}
-        """From a tensor's place and an offset, to the address's index."""
-
-        def index_of(argument: Any) -> int:
-            if type(argument) is Pointer and argument.tensor is not None:
-                return pointers.setdefault((self.names.index(argument.tensor), argument.start), -1 - len(pointers))
-            constants.append(0 if type(argument) is Pointer else argument)
-            return len(constants) - 1
-
-        calls = []
+        """Finds where each argument will be among a call's values: the constants, the stream, then the addresses."""
+        calls, runs = [], []
         loaded = binaries.load(self.device_index, self.launches, self.upcoming)
         for launch, binary in zip(self.launches, loaded, strict=True):
-            run = binary.run  # This loads the binary, and raises if the card is too small for it.
+            runs.append(binary.run)  # This loads the binary, and raises if the card is too small for it.
             # Inductor calls its binaries in this way too. The three Nones are for Triton's profiling hooks.
-            rest = (binary.function, binary.packed_metadata, None, None, None, *launch.arguments)
-            calls.append((run, [*map(index_of, launch.grid)], [*map(index_of, rest)]))
+            header = (*launch.grid, _STREAM, binary.function, binary.packed_metadata, None, None, None)
+            calls.append([0 if type(x) is Pointer and x.tensor is None else x for x in (*header, *launch.arguments)])
 
-        self.constants = constants
-        self.pointers = list(reversed(pointers))
-        self.tensor_places = list({place for place, _ in pointers})
+        arguments = [x for call in calls for x in call]
+        self.constants = [x for x in arguments if type(x) is not Pointer and x is not _STREAM]
+        pointers = sorted({(x.tensor, x.start) for x in arguments if type(x) is Pointer})
+        self.pointers: dict[int, list[int]] = {}
+        """For each tensor's place in a call, the offsets at which kernels point into it."""
+        for name, start in pointers:
+            self.pointers.setdefault(self.names.index(name), []).append(start)
+
+        next_constant, stream = itertools.count(), len(self.constants)
+        addresses = {pointer: index for index, pointer in enumerate(pointers, stream + 1)}
+
+        def index_of(x: Any) -> int:
+            return (
+                addresses[x.tensor, x.start] if type(x) is Pointer else stream if x is _STREAM else next(next_constant)
+            )
+
         self.current_stream = triton.runtime.driver.active.get_current_stream
-        stream = len(constants)
-        self.calls = [(run, operator.itemgetter(*[*grid, stream, *rest])) for run, grid, rest in calls]
+        self.calls = [(run, operator.itemgetter(*map(index_of, call))) for run, call in zip(runs, calls, strict=True)]
 
     def _interpret(self, tensors: Sequence[Any]) -> None:
         """Triton's interpreter takes tensors, not addresses."""
         by_name = {
             name: x if x is None or place in self.strided else x.contiguous()
-            for place, (name, x) in enumerate(zip(self.names, tensors, strict=True))
+            for place, (name, x) in enumerate(zip(self.names, tensors, strict=False))
         }
         for launch in self.launches:
             arguments = [x.view(by_name) if isinstance(x, Pointer) else x for x in launch.arguments]

@@ -126,7 +126,7 @@ class Op(ABC):
             parts = [
                 options,
                 request or torch.is_grad_enabled(),
-                torch.backends.cuda.matmul.fp32_precision,
+                inputs[0].is_cuda and torch.backends.cuda.matmul.fp32_precision,
                 torch.are_deterministic_algorithms_enabled(),
             ]
             for x in inputs:
@@ -181,13 +181,11 @@ def is_traced(x: Any) -> bool:
 
 def has_wrapper(inputs: Any) -> bool:
     """Whether an input is of a subclass with no memory of its own. It unwraps itself for a registered operator."""
-    found = False
-    for name, x in zip(inputs._fields, inputs, strict=True):
-        if x is not None and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            if hasattr(x, "device_mesh"):
-                raise TypeError(f"{name} is a {type(x).__name__}; pass its to_local() or its full_tensor()")
-            found = True
-    return found
+    wrappers = [x for x in inputs if x is not None and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__]
+    for x in wrappers:
+        if hasattr(x, "device_mesh"):
+            raise TypeError(f"an input is a {type(x).__name__}; pass its to_local() or its full_tensor()")
+    return bool(wrappers)
 
 
 def is_capturing(x: Tensor) -> bool:

@@ -42,10 +42,15 @@ def autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(x.device.type))
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, without its microsecond where there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def widened(inputs: Any) -> Any:
     """The NamedTuple `inputs`, with its floats in the dtype in which the first of them is summed."""
     dtype = sum_dtype(inputs[0])
-    return inputs._make([x.to(dtype) if x is not None and x.is_floating_point() else x for x in inputs])
+    return inputs._make([cast(x, dtype) if x is not None and x.is_floating_point() else x for x in inputs])
 
 
 @functools.cache

@@ -14,10 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import compat
-from .precision import product_dtype, sum_dtype
+from .precision import cast, product_dtype, sum_dtype
 
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 ONEDNN_MIN_WORK = 1 << 22
 """Below this many multiply-adds, oneDNN's 15 µs of set-up outweigh its gain."""
+THIN_ROWS = 16
+"""A product with fewer rows is bound by reading its right operand, and takes about as long as one with this many."""
 WORK_PER_COPY = 256
 """oneDNN needs a row-major left operand. Transposing an element for it pays if it serves this many multiply-adds."""
 
@@ -34,18 +37,25 @@ class Pieces(NamedTuple):
 
     def split(self, x: Tensor, value: float = 0) -> list[Tensor]:
         """Only the last piece is a copy."""
-        *full, last = x.split(self.size) if self.number > 1 else (x,)
+        if self.number == 1:
+            return [self.pad(x, value)]
+        *full, last = x.split(self.size)
         return [*full, Pieces(1, self.size).pad(last, value)]
 
 
-def cut(n_rows: int, most: int, is_rounded: bool) -> Pieces:
-    """Equal pieces of about `most` rows or fewer. If `is_rounded`, their size is one of 4 to 8 in each octave."""
+def cut(n_rows: int, most: int, is_rounded: bool, sizes_per_octave: int = 8) -> Pieces:
+    """Equal pieces of about `most` rows or fewer."""
     size = -(-n_rows // -(-n_rows // most))
     if is_rounded:
-        octave = 1 << (size - 1).bit_length()
-        unit = max(octave // 16, min(octave // 4, 64), 1)
+        unit = size_unit(size, sizes_per_octave)
         size = -(-size // unit) * unit
     return Pieces(-(-n_rows // size), size)
+
+
+def size_unit(size: int, sizes_per_octave: int = 8) -> int:
+    """What a size is rounded to. Small sizes get fewer steps than asked for, since their padding costs little."""
+    octave = 1 << (size - 1).bit_length()
+    return max(octave // (2 * sizes_per_octave), min(octave // 4, 64), 1)
 
 
 def uses_onednn(x: Tensor, work: int) -> bool:
@@ -75,10 +85,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """total + left @ right, in place. The sum is kept in `dtype`, which may be wider than the operands'."""
-    if total is not None and left.dtype == dtype and not _suits_onednn(left, right):
+    if total is not None and left.dtype == dtype != torch.bfloat16 and not _suits_onednn(left, right):
         return total.addmm_(left, right)
-    term = product(left, right)
-    term = term if term.dtype == dtype else term.to(dtype)
+    term = cast(product(left, right), dtype)
     return term if total is None else total.add_(term)
 
 
@@ -89,10 +98,11 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
-        right.numel() * left.shape[0] >= ONEDNN_MIN_WORK
+        right.numel() * max(left.shape[0], THIN_ROWS) >= ONEDNN_MIN_WORK
+        and left.numel() > 0
         and left.dtype == torch.float32
         and left.is_cpu
         and (right.is_contiguous() or right.T.is_contiguous())
-        and torch.backends.mkldnn.is_available()
+        and HAS_ONEDNN
         and bool(torch.backends.mkldnn.enabled)
     )

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 
@@ -8,13 +10,15 @@ from tests.support.ops import Target
 
 
 def as_if_medium(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "FORMULA_LOGITS", 0)
+    monkeypatch.setattr(cross_entropy, "FORMULA_WORK", 0)
     monkeypatch.setattr(cross_entropy, "FORMULA_QUERIES", 1)
 
 
 def as_if_large(monkeypatch):
     """Small inputs take the fallbacks' ways for large ones."""
     as_if_medium(monkeypatch)
+    monkeypatch.setattr(importlib.import_module("bipcl_kernels.add_layer_norm"), "AUTOGRAD_ELEMENTS", -1)
+    monkeypatch.setattr(importlib.import_module("bipcl_kernels.intent_fusion"), "FORMULA_WORK", -1)
     monkeypatch.setattr(products, "ONEDNN_MIN_WORK", 1)
     monkeypatch.setattr(softmax, "DENSE_ID_ELEMENTS", 0)
     for name in ("KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT"):

@@ -216,9 +216,9 @@ def test_importing_loads_nothing_of_the_recommender():
 def test_the_import_survives_a_torch_without_its_private_names():
     code = """
 import torch, torch.utils._python_dispatch as dispatch
-del torch._softmax_backward_data, torch._assert_async, torch.cpu._is_avx512_bf16_supported, dispatch.TorchDispatchMode
+del torch._assert_async, torch.cpu._is_avx512_bf16_supported, dispatch.TorchDispatchMode
 import bipcl, bipcl.training.capture, bipcl_kernels as bk
-assert bk.compat.softmax_backward is bk.compat.STAND_INS["softmax_backward"]
+assert bk.compat.assert_on_device is bk.compat.STAND_INS["assert_on_device"]
 bk.IntentFusion(8, 3)(torch.ones(2, 8))[0].sum().backward()
 """
     subprocess.run([sys.executable, "-c", code], check=True)

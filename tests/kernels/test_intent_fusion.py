@@ -41,7 +41,7 @@ def test_widest_rows(target):
     check(target, make_inputs((17,), 256, 17))
 
 
-@pytest.mark.parametrize("intents", [5, 70], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("intents", [5, 70])
 def test_weight_gradients_over_several_parts_and_chunks(target, intents):
     check(target, make_inputs((600,), 16, intents))
 

@@ -93,15 +93,15 @@ def install():
 
 @contextlib.contextmanager
 def only_last_program(monkeypatch, skip=()):
-    """Runs just the last program along the grid's first axis, and none of the kernels named in `skip`."""
+    """Runs just the first and the last program along the grid's first axis, and none of the kernels named in `skip`."""
     run, builder = GridExecutor.__call__, interpreter.interpreter_builder
 
     def run_last(self, *args, **kwargs):
         if self.fn.__name__ not in skip:
-            grid, self.grid = self.grid, (1, *self.grid[1:])
+            grid, self.grid = self.grid, (min(2, self.grid[0]), *self.grid[1:])
 
             def set_last(x, y, z):
-                builder.grid_dim, builder.grid_idx = grid, (grid[0] - 1, y, z)
+                builder.grid_dim, builder.grid_idx = grid, (x * (grid[0] - 1), y, z)
 
             patch.setattr(builder, "set_grid_idx", set_last)
             run(self, *args, **kwargs)

@@ -80,12 +80,12 @@ def main(*flags):
         tensors = [x if x is None or place in launcher.strided else x.contiguous() for place, x in enumerate(tensors)]
         if "--sabotage" in flags and launcher.launches:
             launcher._bind()
-            launcher.pointers[0] = (launcher.pointers[0][0], launcher.pointers[0][1] + 16)
+            next(iter(launcher.pointers.values()))[0] += 16
         received.clear()
         with ThreadPoolExecutor(1) as thread:  # Like autograd's thread, a new one has no context.
             thread.submit(ours, launcher, *tensors).result()
 
-        by_name = dict(zip(launcher.names, tensors, strict=True))
+        by_name = dict(zip(launcher.names, tensors, strict=False))
         for launch, by_us in zip(launcher.launches, received.copy(), strict=True):
             arguments = [x.view(by_name) if isinstance(x, Pointer) else x for x in launch.arguments]
             launch.kernel[launch.grid](*arguments, **launch.options)

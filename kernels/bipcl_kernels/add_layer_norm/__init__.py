@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..backends import triton_row_obstacle, trusted_kernel_plan
 from ..checks import FLOATS, check_count, check_floats, check_number, check_optional, check_shape, check_tensor
 from ..dropout import DRAW_LEVELS, ByteDropout, draw_bytes
-from ..op import Gradients, Plan, Request
+from ..op import ByAutograd, Gradients, Plan, Request
 from ..precision import sum_dtype
 from ..trial import KernelOp
 from . import reference
@@ -16,6 +16,9 @@ from .fallback import FallbackPlan
 from .inputs import Inputs, Options
 
 BACKENDS = {"triton": triton_row_obstacle}
+
+AUTOGRAD_ELEMENTS = 1 << 18
+"""Up to this size the time goes to dispatch, and torch differentiates the fallback faster than Python does."""
 
 
 def add_layer_norm(
@@ -69,8 +72,13 @@ class AddLayerNormOp(KernelOp):
             check_number("dropout", options.dropout, most=1), check_number("eps", options.eps), options.backend
         )
 
-    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
-        return trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request) or FallbackPlan(inputs, options)
+    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan | ByAutograd:
+        if kernels := trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request):
+            return kernels
+        plan = FallbackPlan(inputs, options)
+        if inputs.x.numel() <= AUTOGRAD_ELEMENTS and inputs.x.dtype == plan.weight_dtype and not request.traced:
+            return ByAutograd(lambda inputs: plan.forward(inputs)[:2])
+        return plan
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
         """The two results, and each row's mean and reciprocal standard deviation."""

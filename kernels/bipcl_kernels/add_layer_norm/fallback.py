@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..dropout import ByteDropout
 from ..op import Gradients, Plan
-from ..precision import sum_dtype
+from ..precision import cast, sum_dtype
 from .inputs import Inputs, Options
 
 
@@ -36,17 +36,19 @@ class FallbackPlan(Plan):
         grad_normed = torch.zeros_like(total) if grad_normed is None else grad_normed
         weight, bias = self._weights(inputs)
         # On the CPU, torch would sum the weights' gradients in the dtype of the rows.
-        grad_normed, total = grad_normed.to(self.weight_dtype), total.to(self.weight_dtype)
+        grad_normed, total = cast(grad_normed, self.weight_dtype), cast(total, self.weight_dtype)
         grad_residual, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward.default(
             grad_normed, total, self.shape, mean, rstd, weight, bias, [True, True, bias is not None]
         )
         if grad_total is not None:
             grad_residual += grad_total
-        grad_residual = grad_residual.to(self.dtype)
+        grad_residual = cast(grad_residual, self.dtype)
         grad_x = grad_residual
         if inputs.draws is not None:
             grad_x = self.dropout.kept(inputs.draws, self.dtype).mul_(grad_residual).mul_(self.dropout.scale)
         return grad_x, grad_residual, grad_weight, grad_bias, None
 
     def _weights(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        return inputs.weight.to(self.weight_dtype), None if inputs.bias is None else inputs.bias.to(self.weight_dtype)
+        return cast(inputs.weight, self.weight_dtype), None if inputs.bias is None else cast(
+            inputs.bias, self.weight_dtype
+        )

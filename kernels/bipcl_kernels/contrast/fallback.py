@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cross_entropy.checks import valid_targets
+from ..cross_entropy.checks import valid_negatives, valid_targets
 from ..cross_entropy.fallback import mean_factor
 from ..cross_entropy.fallback.one_way import Keys, Queries, one_way
 from ..cross_entropy.fallback.two_way import two_way
 from ..cross_entropy.reference import without_padding
-from ..precision import sum_dtype
+from ..precision import cast, sum_dtype
 from ..products import work_dtype
 from .inputs import Contrast, Inputs
 from .reference import lengths
@@ -70,7 +70,7 @@ class _Rows:
     def __init__(self, rows: Tensor, valid: Tensor | None, normalize: bool) -> None:
         self.rows, self.lengths = without_padding(rows, valid), None
         if normalize:
-            wide = self.rows.to(sum_dtype(rows))
+            wide = cast(self.rows, sum_dtype(rows))
             self.lengths = lengths(wide)
             self.rows = wide / self.lengths
 
@@ -168,8 +168,7 @@ def _negatives(contrast: Contrast, inputs: Inputs, needs_gradient: bool) -> tupl
     ids, bias, valid = inputs.negative_ids, None, None
     if inputs.negative_log_q is not None:
         bias = -inputs.negative_log_q.to(sum_dtype(inputs.queries))
-    if contrast.ignore_index is not None and ids is not None and not (ids.is_cpu and int(ids.min()) >= 0):
-        valid = ids >= 0
+    if contrast.ignore_index is not None and ids is not None and (valid := valid_negatives(ids)) is not None:
         bias = torch.where(valid, 0.0 if bias is None else bias, -math.inf)
     negatives = _Rows(inputs.negatives, valid, contrast.normalize)
     return negatives, Keys(negatives.rows, bias, ids, needs_gradient)

@@ -9,25 +9,29 @@ gradient. In a two-way softmax the keys are queries too, and each tile of logits
 A loss says which rows are its queries, keys and positives, and how its rows are reduced. `Loss` then picks the route.
 """
 
-import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..backends import triton_row_obstacle, trusted_kernel_plan
 from ..op import ByAutograd, Plan, Request
-from ..precision import sum_dtype, widened
+from ..precision import product_dtype, sum_dtype, widened
 from ..trial import KernelOp
 from . import one_pass
 from .one_pass import LossAndGradients
 
 BACKENDS = {"triton": triton_row_obstacle}
 
-FORMULA_LOGITS = 1 << 13
-"""Up to this many logits in a group, the time goes to dispatch, and torch's own backward pass is the faster."""
-FORMULA_QUERIES = 16
-"""With so few queries in a group, the logits are smaller than the keys, and tiles have nothing to save."""
+FORMULA_WORK = 15 << 20
+"""Up to this many multiply-adds in a group, the time goes to dispatch, and torch's own backward pass is the faster."""
+LOGIT_WORK = 64
+"""A logit's softmax takes about as long as this many."""
+FORMULA_QUERIES = 64
+"""With so few queries in a group, the keys outweigh the logits, and tiles have nothing to save."""
+MAX_FORMULA_LOGITS = 1 << 25
+"""Of all groups together, unless they have so few queries."""
 
 
 class Extent(NamedTuple):
@@ -51,23 +55,20 @@ class Loss(KernelOp):
         """The loss on the core's fallback."""
 
     def make_plan(self, inputs: Any, options: Any, request: Request) -> Plan | ByAutograd:
-        n_groups, n_queries, n_keys, loss_shape = self.extent(inputs, options)
-        is_empty = n_groups * n_queries * n_keys == 0
-        is_small = n_queries * n_keys <= FORMULA_LOGITS or n_queries <= FORMULA_QUERIES
-        kernels = trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request, has_work=not is_empty)
-
-        if kernels is not None:
+        extent = self.extent(inputs, options)
+        has_work = extent.n_groups * extent.n_queries * extent.n_keys > 0
+        if kernels := trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request, has_work):
             if not request.traced:
                 return kernels
             compute = one_pass.of_plan(kernels)
-        elif is_small or is_empty:
-            formula = functools.partial(self._wide_formula, options)
+        elif has_work and _suits_tiles(extent, inputs[0], request):
+            compute = self.by_tiles(inputs, options, request.needs_gradient)
+        else:
+            formula = self._wide_formula(inputs, options)
             if not request.traced:
                 return ByAutograd(formula)
             compute = one_pass.of_formula(formula, request)
-        else:
-            compute = self.by_tiles(inputs, options, request.needs_gradient)
-        return one_pass.OnePass(compute, request, one_pass.can_be_early(inputs, options, loss_shape, request))
+        return one_pass.OnePass(compute, request, one_pass.can_be_early(inputs, options, extent.loss_shape, request))
 
     def allocate(self, inputs: Any, options: Any, request: Request) -> list[Tensor]:
         loss_shape = self.extent(inputs, options).loss_shape
@@ -77,5 +78,17 @@ class Loss(KernelOp):
         needed = [getattr(inputs, name) for name in sorted(request.needs_gradient)]
         return [loss, *(x.new_empty(x.shape) for x in needed)]
 
-    def _wide_formula(self, options: Any, inputs: Any) -> Tensor:
-        return self.formula(widened(inputs), options)[0]
+    def _wide_formula(self, like: Any, options: Any) -> Callable[[Any], Tensor]:
+        """The formula in fp32 or wider, for inputs like these."""
+        if {x.dtype for x in like if x is not None and x.is_floating_point()} == {sum_dtype(like[0])}:
+            return lambda inputs: self.formula(inputs, options)[0]
+        return lambda inputs: self.formula(widened(inputs), options)[0]
+
+
+def _suits_tiles(extent: Extent, queries: Tensor, request: Request) -> bool:
+    n_logits = extent.n_queries * extent.n_keys
+    work = n_logits * max(queries.shape[-1], LOGIT_WORK)
+    if product_dtype(queries) != sum_dtype(queries) and extent.n_queries > 1 and work > FORMULA_WORK // 2:
+        return True  # Tiles multiply in bf16, and the formula would not.
+    is_large = work > FORMULA_WORK * (1 if request.needs_gradient else 2)
+    return extent.n_queries > FORMULA_QUERIES and (is_large or extent.n_groups * n_logits > MAX_FORMULA_LOGITS)

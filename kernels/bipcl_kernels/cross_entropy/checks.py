@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..checks import extremes
 
 
 def check_reduction(reduction: str) -> None:
@@ -11,11 +12,16 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
+def valid_negatives(ids: Tensor) -> Tensor | None:
+    """Which negatives are no padding; None if all are."""
+    return None if ids.is_cpu and (not ids.numel() or ids.min().item() >= 0) else ids >= 0
+
+
 def valid_targets(ids: Tensor, valid: Tensor | None, ignore_index: int, n_classes: int | None = None) -> Tensor | None:
     """Which rows are valid and not ignored; None if all are. Refuses an id out of range, on a GPU without waiting."""
     most = torch.iinfo(ids.dtype).max if n_classes is None else n_classes - 1
     if ids.is_cpu and ids.numel():
-        low, high = map(int, torch.aminmax(ids))
+        low, high = extremes(ids)
         if low >= 0 and high <= most and not low <= ignore_index <= high:
             return valid
 

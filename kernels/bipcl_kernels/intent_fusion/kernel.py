@@ -239,7 +239,7 @@ class KernelPlan(Plan):
         column_blocks = ceil_div(n_intents, by_weights["BLOCK_M"]) + 2 * ceil_div(dim, by_weights["BLOCK_M"])
         split = split_loop(n_rows, by_weights["BLOCK_N"], column_blocks, x.device)
         self.weight_sizes = [dim * n_intents, 2 * dim * dim]
-        self.parts_shape = (split.parts, sum(self.weight_sizes))
+        self.n_parts, self.parts_size = split.parts, split.parts * sum(self.weight_sizes)
         self.padded_rows = padded_count(n_rows)
 
         # The compiler is promised the gate and the log-sum-exp as tensors of their own.
@@ -294,8 +294,9 @@ class KernelPlan(Plan):
             grad_h = torch.zeros_like(x)
         if grad_z is None:
             launch, grad_z = self.launch_backward_of_h, grad_h  # That launch reads none of it.
-        grad_x, parts = empty_like(x), torch.empty(size=self.parts_shape, dtype=torch.float32, device=x.device)
+        grad_x, parts = empty_like(x), torch.empty(self.parts_size, dtype=torch.float32, device=x.device)
         scratch = None if self.scratch is self.workspace else self.scratch.allocate()
         launch(*inputs, *saved, grad_h, grad_z, scratch, grad_x, parts)
-        grad_prototypes, grad_weight = parts.sum(0).split_with_sizes(self.weight_sizes)
+        sums = parts if self.n_parts == 1 else parts.view(self.n_parts, -1).sum(0)
+        grad_prototypes, grad_weight = sums.split_with_sizes(self.weight_sizes)
         return grad_x, grad_prototypes.view_as(prototypes), grad_weight.view_as(gate_weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..checks import FLOATS, INDICES, check_floats, check_integer, check_optional, check_shape
 from ..contrast import Contrast, ContrastLoss, Inputs, check_common, temperature_of
 from ..contrast.layer import TemperatureLoss
-from ..cross_entropy.checks import valid_targets
+from ..cross_entropy.checks import valid_negatives, valid_targets
 from ..cross_entropy.reference import without_padding
 from . import reference
 
@@ -122,8 +122,7 @@ class SampledSoftmax(ContrastLoss):
         queries, positives, negatives, _, ids, valid, negative_ids, positive_log_q, negative_log_q = _flattened(inputs)
         if ids is not None:
             valid = valid_targets(ids, valid, options.ignore_index)
-            if not negative_ids.is_cpu or (negative_ids.numel() and int(negative_ids.min()) < 0):
-                is_negative = negative_ids >= 0
+            if (is_negative := valid_negatives(negative_ids)) is not None:
                 negatives = without_padding(negatives, is_negative)
                 negative_log_q = torch.where(is_negative, 0.0 if negative_log_q is None else negative_log_q, math.inf)
                 negative_log_q = negative_log_q.to(queries.dtype)

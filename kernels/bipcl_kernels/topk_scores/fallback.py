@@ -14,15 +14,13 @@ from torch import Tensor
 
 from ..op import Gradients, Plan
 from ..precision import sum_dtype
-from ..products import Pieces, cut, product, uses_onednn
+from ..products import THIN_ROWS, Pieces, cut, product, size_unit, uses_onednn
 from .inputs import Adjust, Inputs, check_pairs
 
 STRIP_QUERIES = 256
 """The least, so that the small searches of a strip are spread over threads."""
-MANY_ROWS = 32
-"""Fewer queries take torch's own product. Padding the items would cost them more than oneDNN gains."""
-BLOCK_SCORES = 25 << 18
-"""The allocator reuses blocks of up to 32 MiB, and maps larger ones afresh."""
+BLOCK_SCORES = 3 << 20
+"""A block's scores stay in the last cache, and the allocator reuses their memory."""
 MAX_SCORES = 1 << 26
 """The most that are held where `adjust` needs all items at once, or on a GPU."""
 MIN_GROUP_SIZE, GROUP_SIZE = 3, 8
@@ -54,9 +52,11 @@ class FallbackPlan(ForwardOnly):
         height = max(STRIP_QUERIES, BLOCK_SCORES // n_items) if is_cpu else max(n_queries, 1)
         block_items = max(BLOCK_SCORES // max(1, min(height, n_queries)), 64 * k)
         block_items = min(block_items, n_items) if is_cpu and not has_adjust else n_items
-        self.is_rounded = n_queries >= MANY_ROWS and uses_onednn(inputs.queries, n_queries * inputs.items.numel())
+        self.is_rounded = uses_onednn(inputs.queries, max(n_queries, THIN_ROWS) * inputs.items.numel())
         self.strips = cut(max(n_queries, 1), max(1, min(height, MAX_SCORES // block_items)), self.is_rounded)
-        self.blocks = cut(n_items, block_items, self.is_rounded)
+        # oneDNN must get a rounded number of items. That takes a copy of them or of the scores, whichever is smaller.
+        self.pads_items = self.is_rounded and n_queries > 2 * inputs.items.shape[1]
+        self.blocks = cut(n_items, block_items, self.pads_items)
         self.least_grouped = MIN_GROUPED_SCORES if is_cpu else GPU_MIN_GROUPED_SCORES
 
     def forward(self, inputs: Inputs, adjust: Adjust | None = None) -> Sequence[Tensor]:
@@ -77,10 +77,11 @@ class FallbackPlan(ForwardOnly):
     def _blocks(self, inputs: Inputs) -> list[Block]:
         items, bias, (number, size) = inputs.items.to(self.dtype), inputs.bias, self.blocks
         bias = None if bias is None else bias.to(self.dtype)
-        if number == 1 and not self.is_rounded:
+        if number == 1 and not self.pads_items:
             return [Block(items, bias, 0, items.shape[0])]
-        biases: Sequence[Any] = [None] * number if bias is None else self.blocks.split(bias)
-        parts = zip(self.blocks.split(items), biases, range(0, len(items), size), strict=True)
+        split = self.blocks.split if self.pads_items else lambda x: x.split(size)
+        biases: Sequence[Any] = [None] * number if bias is None else split(bias)
+        parts = zip(split(items), biases, range(0, len(items), size), strict=True)
         return [Block(rows, own_bias, first, min(size, len(items) - first)) for rows, own_bias, first in parts]
 
     def _rank_blocks(
@@ -99,8 +100,13 @@ class FallbackPlan(ForwardOnly):
     def _scores(self, queries: Tensor, block: Block) -> Tensor:
         if not self.is_rounded:
             return F.linear(queries, block.items, block.bias)
-        padded = product(Pieces(1, self.strips.size).pad(queries), block.items.T, block.bias)
-        return padded[: queries.shape[0], : block.n_items]
+        padded = Pieces(1, self.strips.size).pad(queries)
+        if self.pads_items:
+            return product(padded, block.items.T, block.bias)[: queries.shape[0], : block.n_items]
+        rounded = block.n_items - block.n_items % size_unit(block.n_items)
+        most = product(padded, block.items[:rounded].T)[: queries.shape[0]]
+        scores = torch.cat([most, F.linear(queries, block.items[rounded:])], 1)
+        return scores if block.bias is None else scores.add_(block.bias)
 
     def _rank(
         self, queries: Tensor, block: Block, exclude: Any, add: Any, adjust: Adjust | None, first_query: int

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...precision import LOG2_E, is_bounded, sum_dtype
-from ...products import add_product, cut, product, uses_onednn
+from ...precision import LOG2_E, cast, is_bounded, sum_dtype
+from ...products import WORK_PER_COPY, add_product, cut, product, uses_onednn
 from ..reference import without_padding
 from .softmax import IdMask, OnlineSoftmax, longest, positive_logits
 
 TILE_ELEMENTS = 1 << 20
+STRIP_QUERIES = 512
 STRIP_ELEMENTS = 1 << 25
 GPU_ELEMENTS = 1 << 26
 """A GPU pays for launches, so there a strip is one large tile."""
@@ -100,7 +101,6 @@ class _Tile:
         self.exponentials: Any = None
         self.shift: Tensor | None = None
         self.grad_keys: Any = None
-        """Transposed, [d, keys], which is the form that multiplies fastest."""
         self.grad_bias: Any = None
 
     def logits(self, scaled_queries: Tensor, query_ids: Tensor | None) -> Tensor:
@@ -111,9 +111,9 @@ class _Tile:
         if query_ids is not None and self.id_mask is not None:
             self.id_mask.apply(logits, query_ids)
         elif query_ids is not None:  # A query's id names one key, which is in this tile or not.
-            columns = query_ids.unsqueeze(1) - self.first
-            inside = columns.clamp(0, self.count - 1)
-            logits.scatter_add_(1, inside, logits.new_zeros(inside.shape).masked_fill_(inside == columns, -math.inf))
+            columns = query_ids - self.first
+            places = torch.arange(len(columns), device=columns.device), columns.clamp(0, self.count - 1)
+            logits[places] = logits[places].masked_fill_(places[1] == columns, -math.inf)
         return logits
 
 
@@ -124,13 +124,15 @@ class _Walk:
         (n_queries, dim), n_keys = queries.rows.shape, keys.rows.shape[0]
         self.wide, self.work = sum_dtype(queries.rows), work
         self.keys, self.scale, self.weights = keys, scale, weights
-        self.queries, self.positives = queries.rows.to(self.wide), queries.positives.to(self.wide)
+        self.queries, self.positives = cast(queries.rows, self.wide), cast(queries.positives, self.wide)
         self.query_ids = None if queries.ids is None else queries.ids.long()
 
         is_rounded = uses_onednn(keys.rows, n_queries * n_keys * dim)
         tile, strip = (TILE_ELEMENTS, STRIP_ELEMENTS) if keys.rows.is_cpu else (GPU_ELEMENTS, GPU_ELEMENTS)
-        self.strips = cut(n_queries, max(1, min(math.isqrt(tile), strip // n_keys)), is_rounded)
+        self.strips = cut(n_queries, max(1, min(max(STRIP_QUERIES, tile // n_keys), strip // n_keys)), is_rounded)
         columns = cut(n_keys, max(1, tile >> (self.strips.size - 1).bit_length()), is_rounded)
+        # The keys' gradient multiplies faster as [d, keys]. For few queries, turning it back costs more.
+        self.sums_transposed = n_queries > 4 * dim or (self.work == self.wide and dim < WORK_PER_COPY)
 
         key_bias, positive_bias = _centred(keys.bias, queries.positive_bias, self.wide, n_queries)
         self.scaled = (self.queries * (scale * LOG2_E)).to(self.work)
@@ -139,8 +141,8 @@ class _Walk:
 
         absent = [None] * columns.number
         parts = zip(
-            columns.split(keys.rows.to(self.work)),
-            absent if key_bias is None else columns.split(key_bias.to(self.work)),
+            columns.split(cast(keys.rows, self.work)),
+            absent if key_bias is None else columns.split(cast(key_bias, self.work)),
             absent if keys.ids is None else columns.split(keys.ids, value=-1),
             range(0, n_keys, columns.size),
             strict=True,
@@ -174,7 +176,7 @@ class _Walk:
             queries=grad_queries.addcmul_(grad_product, self.positives),
             positives=self.queries * grad_product,
             positive_bias=grad_own.squeeze(1),
-            keys=torch.cat([tile.grad_keys.T for tile in self.tiles])[:n_keys] if keys.needs_gradient else None,
+            keys=self._key_gradients(n_keys) if keys.needs_gradient else None,
             key_bias=_joined([tile.grad_bias[0] for tile in self.tiles], n_keys) if keys.bias_needs_gradient else None,
         )
 
@@ -187,7 +189,7 @@ class _Walk:
             if softmax.shift is not None:
                 decay = softmax.raise_shift(logits)
                 key_mix = None if key_mix is None else key_mix.mul_(decay)
-                logits -= softmax.shift.to(self.work)
+                logits -= cast(softmax.shift, self.work)
             softmax.add(logits.exp2_())
             if weights is not None:
                 key_mix = add_product(key_mix, logits, tile.keys, self.wide)
@@ -202,24 +204,36 @@ class _Walk:
 
     def _add_to_keys(self, queries: Tensor, final_share: Tensor, final_shift: Any) -> None:
         """Adds Σ_i gradient_ij · query_i to each key's gradient, and Σ_i gradient_ij to its bias's."""
-        transposed = queries.T.contiguous() if self.keys.needs_gradient else None
+        queries = queries * self.scale
+        if self.sums_transposed:
+            queries = queries.T.contiguous().T
         for tile in self.tiles:
-            share = (final_share if tile.shift is final_shift else (tile.shift - final_shift).exp2_() * final_share).T
-            if transposed is not None:
-                weighted = (transposed * (share * self.scale)).to(self.work)
-                tile.grad_keys = add_product(tile.grad_keys, weighted, tile.exponentials, self.wide)
+            share = final_share if tile.shift is final_shift else (tile.shift - final_shift).exp2_() * final_share
+            if self.keys.needs_gradient:
+                weighted = cast(queries * share, self.work)
+                factors = (weighted.T, tile.exponentials) if self.sums_transposed else (tile.exponentials.T, weighted)
+                tile.grad_keys = add_product(tile.grad_keys, *factors, self.wide)
             if self.keys.bias_needs_gradient:
-                tile.grad_bias = add_product(tile.grad_bias, share.to(self.work), tile.exponentials, self.wide)
+                tile.grad_bias = add_product(tile.grad_bias, cast(share.T, self.work), tile.exponentials, self.wide)
+
+    def _key_gradients(self, n_keys: int) -> Tensor:
+        if not self.sums_transposed:
+            return _joined([tile.grad_keys for tile in self.tiles], n_keys)
+        gradient = self.queries.new_empty(n_keys, self.queries.shape[1])
+        for tile in self.tiles:
+            tile.exponentials = None
+            gradient[tile.first : tile.first + tile.count] = tile.grad_keys.T[: tile.count]
+        return gradient
 
 
 def _centred(
     key_bias: Tensor | None, positive_bias: Tensor | None, dtype: torch.dtype, n_queries: int
 ) -> tuple[Tensor | None, Tensor | None]:
     """Both in base 2, less the keys' largest. That changes no loss, and a large bias would swamp a bf16 product."""
-    positive_bias = None if positive_bias is None else positive_bias.to(dtype) * LOG2_E
+    positive_bias = None if positive_bias is None else cast(positive_bias, dtype) * LOG2_E
     if key_bias is None:
         return None, positive_bias
-    key_bias = key_bias.to(dtype) * LOG2_E
+    key_bias = cast(key_bias, dtype) * LOG2_E
     largest = key_bias.max().nan_to_num_(neginf=0.0)
     return key_bias.sub_(largest), (-largest).expand(n_queries) if positive_bias is None else positive_bias - largest
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...precision import LOG2_E
+from ...precision import LOG2_E, cast
 
 DENSE_ID_ELEMENTS = 1 << 15
 """In a larger tile on the CPU, finding the few equal ids costs less than comparing all pairs."""
@@ -40,7 +40,7 @@ class OnlineSoftmax:
 
     def add(self, exponentials: Tensor) -> None:
         sums = exponentials.sum(1, keepdim=True)
-        self.negatives = sums.to(self.own.dtype) if self.negatives is None else self.negatives.add_(sums)
+        self.negatives = cast(sums, self.own.dtype) if self.negatives is None else self.negatives.add_(sums)
 
     def finish(self, weights: Any) -> tuple[Tensor, Shares | None]:
         """The losses [N, 1] in base e and, given their weights, the shares."""
@@ -63,12 +63,12 @@ def positive_logits(scaled_queries: Tensor, positives: Tensor, bias: Tensor | No
     """[N, 1] in `dtype`, rounded exactly as a tile's logits are. A negative that equals the positive then ties."""
     work = scaled_queries.dtype
     if work != dtype:
-        scaled_queries, positives = scaled_queries.to(dtype), positives.to(work).to(dtype)
-        bias = None if bias is None else bias.to(work)
+        scaled_queries, positives = cast(scaled_queries, dtype), cast(positives, work).to(dtype)
+        bias = None if bias is None else cast(bias, work)
     own = (scaled_queries * positives).sum(1, keepdim=True)
     if bias is not None:
         own += bias.unsqueeze(1)
-    return own if work == dtype else own.to(work).to(dtype)
+    return own if work == dtype else cast(own, work).to(dtype)
 
 
 class IdMask:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...precision import LOG2_E, is_bounded
+from ...precision import LOG2_E, cast, is_bounded
 from ...products import add_product, cut, product, uses_onednn
 from .softmax import IdMask, OnlineSoftmax, longest, positive_logits
 
@@ -39,7 +39,7 @@ class _Block:
     def exponentials(self, logits: Tensor) -> Tensor:
         """For logits that have this block's queries as their rows."""
         assert self.softmax.shift is not None
-        return (logits - self.softmax.shift.to(logits.dtype)).exp2_()
+        return (logits - cast(self.softmax.shift, logits.dtype)).exp2_()
 
 
 def two_way(
@@ -62,7 +62,7 @@ def two_way(
     _, n_rows, dim = sides.shape
     pieces = cut(n_rows, TILE_SIDE if sides.is_cpu else GPU_TILE_SIDE, uses_onednn(sides, n_rows * n_rows * dim))
     bounded = sides.is_cpu and is_bounded((1.0 if are_units else longest(sides) ** 2) * scale * LOG2_E)
-    rows, scaled = sides.to(work).unbind(), (sides[: 1 + meets_own_side] * (scale * LOG2_E)).to(work).unbind()
+    rows, scaled = cast(sides, work).unbind(), (sides[: 1 + meets_own_side] * (scale * LOG2_E)).to(work).unbind()
     own = pieces.split(positive_logits(scaled[0], sides[1], None, sides.dtype))
 
     def blocks_of(side: int) -> list[_Block]:
@@ -138,7 +138,7 @@ def _add_to_softmaxes(rows: _Block, columns: _Block, values: Tensor, bounded: bo
 
 
 def _add_to_gradients(rows: _Block, columns: _Block, values: Tensor, bounded: bool, wide: torch.dtype) -> None:
-    row_share, column_share = (block.shares.negatives.to(values.dtype) for block in (rows, columns))
+    row_share, column_share = (cast(block.shares.negatives, values.dtype) for block in (rows, columns))
     if bounded:
         grad_logits = values.mul_(row_share + column_share.T)
     else:

@@ -214,5 +214,5 @@ class FusedRoute(Route):
         forward = Launcher(self.device, names, [first, self.forward], upcoming=launches)
         backward = Launcher(self.device, (*names, *gradients, "scratch"), launches)
         if self.scratch is self.workspace:
-            return forward, lambda *tensors: backward(*tensors, None)
+            return forward, backward
         return forward, lambda *tensors: backward(*tensors, self.scratch.allocate())
