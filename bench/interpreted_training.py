@@ -3,7 +3,7 @@
     python -m bench.interpreted_training DATA [OPTION ...] > bench/results/cpu-interpreted.json
 
 Both runs lay their batches out as a GPU does. The interpreter runs a launch's programs in shuffled order, and checks
-every access. A step on Beauty takes it a minute or two.
+every access. It pays for each program, so the full hop gets larger tiles here. The run on Beauty takes twenty minutes.
 """
 
 import contextlib
@@ -52,6 +52,7 @@ def train(arguments: list[str], on_kernels: bool) -> dict[str, Any]:
         mock.patch.object(layout, "needs_static_shapes", lambda x: True),
         mock.patch.object(backends, "on_gpu", lambda x: on_kernels),
         mock.patch.object(dropout, "backends", SimpleNamespace(on_gpu=lambda x: True)),
+        mock.patch("bipcl_kernels.propagate.segments.TILE_ELEMENTS", 1 << 14),
         mock.patch.object(Step, "__call__", step),
         mock.patch.object(Launcher, "__call__", launch),
     ):

@@ -43,9 +43,21 @@ def _check_bounds(pointers, mask):
 
 @functools.cache
 def install():
+    patched_modules, patch_language = set(), interpreter._patch_lang
+
+    def patch_once_a_launch(function):
+        """Triton patches its language again in every call of a device function, which takes a third of the time."""
+        if id(function.__globals__) not in patched_modules:
+            patched_modules.add(id(function.__globals__))
+            return patch_language(function)
+        return None
+
+    interpreter._patch_lang = patch_once_a_launch
+
     @_wrap(GridExecutor, "__call__")
     def run(original, *args, **kwargs):
         extents.clear()
+        patched_modules.clear()
         for tensor in args:
             if isinstance(tensor, torch.Tensor) and tensor.numel():
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
