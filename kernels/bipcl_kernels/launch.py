@@ -178,10 +178,9 @@ class Launcher:
         arguments = [x for call in calls for x in call]
         self.constants = [x for x in arguments if type(x) is not Pointer and x is not _STREAM]
         pointers = sorted({(x.tensor, x.start) for x in arguments if type(x) is Pointer})
-        self.pointers: dict[int, list[int]] = {}
+        by_tensor = itertools.groupby(pointers, key=operator.itemgetter(0))
+        self.pointers = {self.names.index(name): [start for _, start in own] for name, own in by_tensor}
         """For each tensor's place in a call, the offsets at which kernels point into it."""
-        for name, start in pointers:
-            self.pointers.setdefault(self.names.index(name), []).append(start)
 
         next_constant, stream = itertools.count(), len(self.constants)
         addresses = {pointer: index for index, pointer in enumerate(pointers, stream + 1)}

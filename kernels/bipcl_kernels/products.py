@@ -7,7 +7,7 @@ oneDNN generates code for each shape that it meets, which takes half a milliseco
 A fallback therefore uses `cut` on every size that may change from call to call, and multiplies only a few shapes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,8 +35,10 @@ class Pieces(NamedTuple):
         padding = self.number * self.size - x.shape[0]
         return F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding), value=value) if padding else x
 
-    def split(self, x: Tensor, value: float = 0) -> list[Tensor]:
-        """Only the last piece is a copy."""
+    def split(self, x: Tensor | None, value: float = 0) -> list[Any]:
+        """Only the last piece is a copy. The pieces of None are None."""
+        if x is None:
+            return [None] * self.number
         if self.number == 1:
             return [self.pad(x, value)]
         *full, last = x.split(self.size)
@@ -58,8 +60,8 @@ def size_unit(size: int, sizes_per_octave: int = 8) -> int:
     return max(octave // (2 * sizes_per_octave), min(octave // 4, 64), 1)
 
 
-def uses_onednn(x: Tensor, work: int) -> bool:
-    """Whether a product of x with about so many multiply-adds needs rounded sizes."""
+def uses_onednn(x: Tensor, work: int = ONEDNN_MIN_WORK) -> bool:
+    """Whether a product of x, a large one or one of about so many multiply-adds, needs rounded sizes."""
     return x.is_cpu and work >= ONEDNN_MIN_WORK and x.dtype != torch.float64
 
 

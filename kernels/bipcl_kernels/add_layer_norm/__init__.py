@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import triton_row_obstacle, trusted_kernel_plan
-from ..checks import FLOATS, check_count, check_floats, check_number, check_optional, check_shape, check_tensor
+from ..checks import FLOATS, check_count, check_number, check_optional, check_shape, check_tensor
 from ..dropout import DRAW_LEVELS, ByteDropout, draw_bytes
 from ..op import ByAutograd, Gradients, Plan, Request
 from ..precision import sum_dtype
@@ -61,7 +61,8 @@ class AddLayerNormOp(KernelOp):
 
     def check(self, inputs: Inputs, options: Options) -> Options:
         x = inputs.x
-        check_floats(x=x, residual=inputs.residual)
+        check_tensor("x", x, FLOATS, None)
+        check_tensor("residual", inputs.residual, (x.dtype,), x.device)
         if x.ndim == 0 or x.shape[-1] == 0:
             raise ValueError(f"x must have shape [..., d] with d ≥ 1, got {list(x.shape)}")
         check_shape("residual", inputs.residual, x.shape)

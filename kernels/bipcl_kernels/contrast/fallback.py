@@ -10,7 +10,7 @@ from torch import Tensor
 from ..cross_entropy.checks import valid_negatives, valid_targets
 from ..cross_entropy.fallback import mean_factor
 from ..cross_entropy.fallback.one_way import Keys, Queries, one_way
-from ..cross_entropy.fallback.two_way import two_way
+from ..cross_entropy.fallback.two_way import Sides, two_way
 from ..cross_entropy.reference import without_padding
 from ..precision import cast, sum_dtype
 from ..products import work_dtype
@@ -90,7 +90,7 @@ def _group(
 
     factor: Any = 1 / contrast.sum_divisor if contrast.reduction == "sum" else 1.0
     if contrast.reduction == "mean":
-        factor = mean_factor(_first(inputs.valid, contrast.n_rows), contrast.n_rows) / (1 + contrast.both_ways)
+        factor = mean_factor(_first(inputs.valid, contrast.n_rows), inputs.queries) / (1 + contrast.both_ways)
     weights = grad_loss.reshape(-1) if isinstance(grad_loss, Tensor) else grad_loss
     weights = None if weights is None else weights * factor
 
@@ -112,13 +112,12 @@ def _both_ways(
 ) -> tuple[Tensor, dict[str, Any]]:
     a, b, n_rows = inputs.queries, inputs.positives, contrast.n_rows
     sides = _Rows(torch.stack([a, b]).to(sum_dtype(a)), inputs.valid, contrast.normalize)
+    if contrast.reduction == "none" and weights is not None:
+        weights = weights.view(2, n_rows)
     losses, gradient = two_way(
-        sides.rows,
+        Sides(sides.rows, inputs.ids, inputs.valid, meet_themselves=contrast.own_side),
         scale,
-        weights.view(2, n_rows) if contrast.reduction == "none" and weights is not None else weights,
-        ids=inputs.ids,
-        valid=inputs.valid,
-        meets_own_side=contrast.own_side,
+        weights,
         are_units=contrast.normalize,
         work=work_dtype(a, n_rows * a.numel()),
     )

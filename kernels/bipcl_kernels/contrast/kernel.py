@@ -61,10 +61,7 @@ def _optional(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, other: tl.co
 
 @triton.jit
 def _enter(
-    table_ptr: tl.tensor,
-    factors_ptr: tl.tensor,
-    table_ids_ptr: tl.tensor,
-    table_bias_ptr: tl.tensor,
+    table: tuple[tl.tensor, ...],
     slots: tl.tensor,
     rows: tl.tensor,
     ids: tl.tensor,
@@ -74,6 +71,7 @@ def _enter(
     DIM: tl.constexpr,
 ) -> tl.tensor:
     """Writes rows into the table, and returns them as it has them. A row's factor is 0 if it gets no gradient."""
+    table_ptr, factors_ptr, table_ids_ptr, table_bias_ptr = table
     rows = rows.to(tl.float32)
     lengths = tl.sqrt(tl.sum(rows * rows, 1))
     factors = tl.where(normalize != 0, 1 / tl.where(lengths <= _SMALLEST_NORM, float("inf"), lengths), 1.0)
@@ -122,6 +120,7 @@ def contrast_prepare(
 ) -> None:
     group, has_pairs, rows, query_slots, key_slots = _own_rows(n_rows, n_positives, n_negatives, both_ways, BLOCK_M)
     key_slots += first_key_slot
+    table = (table_ptr, factors_ptr, table_ids_ptr, table_bias_ptr)
     features, no_bias = tl.arange(0, BLOCK_D), tl.zeros([BLOCK_M], tl.float32)
     if tl.program_id(0) == 0:
         tl.store(scale_ptr, fixed_scale / tl.load(temperature_ptr, is_given(temperature_ptr), other=1.0).to(tl.float32))
@@ -134,26 +133,12 @@ def contrast_prepare(
             is_valid &= ids != ignore_index
             tl.device_assert(~is_valid | (ids >= 0), "a positive id is below 0, and is not ignore_index")
         b = load_tile(b_ptr, group * n_positives + rows, is_valid, features, DIM)  # [BLOCK_M, BLOCK_D]
-        b = _enter(
-            table_ptr, factors_ptr, table_ids_ptr, table_bias_ptr, key_slots, b, ids, no_bias, is_valid, normalize, DIM
-        )
+        b = _enter(table, key_slots, b, ids, no_bias, is_valid, normalize, DIM)
 
         if tl.min(rows) < _padded(n_rows):  # Other ranks' positives have no query here.
             is_query = is_valid & (rows < n_rows)
             a = load_tile(a_ptr, group * n_rows + rows, is_query, features, DIM)
-            a = _enter(
-                table_ptr,
-                factors_ptr,
-                table_ids_ptr,
-                table_bias_ptr,
-                query_slots,
-                a,
-                ids,
-                no_bias,
-                is_query,
-                normalize,
-                DIM,
-            )
+            a = _enter(table, query_slots, a, ids, no_bias, is_query, normalize, DIM)
             products = tl.sum(a * b, 1)
             positive_bias = -_optional(positive_log_q_ptr, group * n_rows + rows, is_query, 0.0).to(tl.float32)
             describe_queries(statistics_ptr, counters_ptr, n_slots, query_slots, products, positive_bias, is_query)
@@ -166,19 +151,7 @@ def contrast_prepare(
             is_key &= key_ids >= 0
         bias = -_optional(negative_log_q_ptr, group * n_negatives + rows, is_key, 0.0).to(tl.float32)
         keys = load_tile(negatives_ptr, group * n_negatives + rows, is_key, features, DIM)
-        _enter(
-            table_ptr,
-            factors_ptr,
-            table_ids_ptr,
-            table_bias_ptr,
-            key_slots,
-            keys,
-            key_ids,
-            bias,
-            is_key,
-            normalize,
-            DIM,
-        )
+        _enter(table, key_slots, keys, key_ids, bias, is_key, normalize, DIM)
 
 
 @triton.jit

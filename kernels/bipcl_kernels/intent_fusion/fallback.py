@@ -83,10 +83,7 @@ class FallbackPlan(Plan):
         return self._like(grad_x if all_grad_x is None else all_grad_x, inputs.x), grad_prototypes, grad_weight
 
     def _chunks(self, x: Tensor | None) -> Sequence[Any]:
-        if x is None:
-            return [None] * self.chunks.number
-        x = x if x.ndim == 2 else x.reshape(-1, self.dim)
-        return self.chunks.split(cast(x, self.work))
+        return self.chunks.split(x if x is None else cast(x if x.ndim == 2 else x.reshape(-1, self.dim), self.work))
 
     def _like(self, rows: Tensor, x: Tensor) -> Tensor:
         """`rows` in the shape and dtype of x."""

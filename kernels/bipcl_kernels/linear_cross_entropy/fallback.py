@@ -21,7 +21,7 @@ def loss_and_gradients(
     valid = valid_targets(targets, None, options.ignore_index, n_classes=weight.shape[0])
     targets = targets if valid is None else targets.where(valid, 0)
 
-    factor = mean_factor(valid, rows.shape[0]) if options.reduction == "mean" else 1.0
+    factor = mean_factor(valid, rows) if options.reduction == "mean" else 1.0
     weights = grad_loss.flatten() if isinstance(grad_loss, Tensor) else grad_loss
     result = one_way(
         Queries(rows, weight.index_select(0, targets), None if bias is None else bias[targets], targets, valid),

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...precision import sum_dtype
 
-def mean_factor(valid: Tensor | None, n_rows: int) -> Any:
+
+def mean_factor(valid: Tensor | None, rows: Tensor) -> Any:
     """Each valid row's share of a mean."""
-    return 1 / n_rows if valid is None else 1 / valid.sum().clamp(min=1).double()
+    return 1 / rows.shape[0] if valid is None else valid.sum().clamp(min=1).to(sum_dtype(rows)).reciprocal()

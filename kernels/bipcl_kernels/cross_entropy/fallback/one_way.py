@@ -66,14 +66,14 @@ def one_way(queries: Queries, keys: Keys, scale: Any, weights: Any, *, are_units
     `work`.
     """
     valid, n_queries = queries.valid, queries.rows.shape[0]
-    if isinstance(weights, Tensor):
-        weights = weights.to(sum_dtype(queries.rows)).expand(n_queries)
+    if weights is not None:
+        weights = queries.rows.new_ones(n_queries, dtype=sum_dtype(queries.rows)).mul_(weights)
     if valid is None:
         return _Walk(queries, keys, scale, weights, are_units, work).run()
 
     if SKIPS_PADDING and valid.is_cpu and len(taken := valid.nonzero()[:, 0]):
         compact = Queries._make(x if x is None else x.index_select(0, taken) for x in queries._replace(valid=None))
-        weights = weights.index_select(0, taken) if isinstance(weights, Tensor) else weights
+        weights = None if weights is None else weights.index_select(0, taken)
         result = _Walk(compact, keys, scale, weights, are_units, work).run()
         found = {name: x for name in PER_QUERY if (x := getattr(result, name)) is not None}
         spread = {name: x.new_zeros(n_queries, *x.shape[1:]).index_copy_(0, taken, x) for name, x in found.items()}
@@ -85,7 +85,7 @@ def one_way(queries: Queries, keys: Keys, scale: Any, weights: Any, *, are_units
         positive_bias=None if queries.positive_bias is None else queries.positive_bias.where(valid, 0),
         ids=queries.ids,
     )
-    weights = None if weights is None else torch.where(valid, weights, 0)
+    weights = None if weights is None else weights.where(valid, 0)
     result = _Walk(zeroed, keys, scale, weights, are_units, work).run()
     return result._replace(losses=result.losses.where(valid, 0))
 
@@ -118,6 +118,8 @@ class _Tile:
 
 
 class _Walk:
+    """One pass over the logits of queries that are all valid. `weights` is [N] or None."""
+
     def __init__(
         self, queries: Queries, keys: Keys, scale: Any, weights: Any, are_units: bool, work: torch.dtype
     ) -> None:
@@ -127,7 +129,7 @@ class _Walk:
         self.queries, self.positives = cast(queries.rows, self.wide), cast(queries.positives, self.wide)
         self.query_ids = None if queries.ids is None else queries.ids.long()
 
-        is_rounded = uses_onednn(keys.rows, n_queries * n_keys * dim)
+        is_rounded = uses_onednn(keys.rows)
         tile, strip = (TILE_ELEMENTS, STRIP_ELEMENTS) if keys.rows.is_cpu else (GPU_ELEMENTS, GPU_ELEMENTS)
         self.strips = cut(n_queries, max(1, min(max(STRIP_QUERIES, tile // n_keys), strip // n_keys)), is_rounded)
         columns = cut(n_keys, max(1, tile >> (self.strips.size - 1).bit_length()), is_rounded)
@@ -139,11 +141,10 @@ class _Walk:
         self.own = positive_logits(self.scaled, self.positives, positive_bias, self.wide)
         self.is_bounded = self._is_bounded(are_units)
 
-        absent = [None] * columns.number
         parts = zip(
             columns.split(cast(keys.rows, self.work)),
-            absent if key_bias is None else columns.split(cast(key_bias, self.work)),
-            absent if keys.ids is None else columns.split(keys.ids, value=-1),
+            columns.split(None if key_bias is None else cast(key_bias, self.work)),
+            columns.split(keys.ids, value=-1),
             range(0, n_keys, columns.size),
             strict=True,
         )
@@ -157,13 +158,9 @@ class _Walk:
         return is_bounded(longest_product * self.scale * LOG2_E, *map(float, torch.aminmax(self.own)))
 
     def run(self) -> Result:
-        n_queries, strips = self.own.shape[0], self.strips
-        weights = self.weights
-        if weights is not None and (isinstance(weights, Tensor) or strips.number * strips.size > n_queries):
-            weights = torch.as_tensor(weights, dtype=self.wide, device=self.own.device).expand(n_queries).unsqueeze(1)
-        by_query = (self.queries, self.scaled, self.own, self.query_ids, weights)
-        by_strip = [strips.split(x) if isinstance(x, Tensor) else [x] * strips.number for x in by_query]
-        found = [self._strip(*arguments) for arguments in zip(*by_strip, strict=True)]
+        n_queries, weights = self.own.shape[0], None if self.weights is None else self.weights.unsqueeze(1)
+        strips = map(self.strips.split, (self.queries, self.scaled, self.own, self.query_ids, weights))
+        found = [self._strip(*strip) for strip in zip(*strips, strict=True)]
         losses, *gradients = (_joined(parts, n_queries) for parts in zip(*found, strict=True))
         if not gradients:
             return Result(losses.squeeze(1))
@@ -196,9 +193,10 @@ class _Walk:
                 tile.exponentials, tile.shift = logits, softmax.shift
             del logits
 
-        losses, shares = softmax.finish(weights)
-        if shares is None or key_mix is None:
+        losses = softmax.losses()
+        if key_mix is None:
             return [losses]
+        shares = softmax.shares(weights)
         self._add_to_keys(queries, shares.negatives, softmax.shift)
         return [losses, key_mix.mul_(shares.negatives * self.scale), shares.positive]
 
@@ -211,8 +209,10 @@ class _Walk:
             share = final_share if tile.shift is final_shift else (tile.shift - final_shift).exp2_() * final_share
             if self.keys.needs_gradient:
                 weighted = cast(queries * share, self.work)
-                factors = (weighted.T, tile.exponentials) if self.sums_transposed else (tile.exponentials.T, weighted)
-                tile.grad_keys = add_product(tile.grad_keys, *factors, self.wide)
+                left, right = (
+                    (weighted.T, tile.exponentials) if self.sums_transposed else (tile.exponentials.T, weighted)
+                )
+                tile.grad_keys = add_product(tile.grad_keys, left, right, self.wide)
             if self.keys.bias_needs_gradient:
                 tile.grad_bias = add_product(tile.grad_bias, cast(share.T, self.work), tile.exponentials, self.wide)
 

@@ -42,17 +42,19 @@ class OnlineSoftmax:
         sums = exponentials.sum(1, keepdim=True)
         self.negatives = cast(sums, self.own.dtype) if self.negatives is None else self.negatives.add_(sums)
 
-    def finish(self, weights: Any) -> tuple[Tensor, Shares | None]:
-        """The losses [N, 1] in base e and, given their weights, the shares."""
+    def losses(self) -> Tensor:
+        """[N, 1] in base e, once all tiles have been added."""
         own = self.own if self.shift is None else self.own - self.shift
         positive = own.exp2()
-        total = positive + self.negatives
-        # Without a shift, the total may be far from 1, and the difference of two logarithms would cancel.
-        losses = (self.negatives / positive).log1p_() if self.shift is None else total.log().sub_(own, alpha=1 / LOG2_E)
-        if weights is None:
-            return losses, None
-        share = total.reciprocal_().mul_(weights)
-        return losses, Shares(negatives=share, positive=(self.negatives * share).neg_())
+        self.total = positive + self.negatives
+        if self.shift is None:  # The total may then be far from 1, and a difference of logarithms would cancel.
+            return (self.negatives / positive).log1p_()
+        return self.total.log().sub_(own, alpha=1 / LOG2_E)
+
+    def shares(self, weights: Tensor) -> Shares:
+        """After `losses`, for their weights [N, 1]."""
+        share = weights / self.total
+        return Shares(negatives=share, positive=(self.negatives * share).neg_())
 
 
 def longest(rows: Tensor) -> float:

@@ -5,15 +5,19 @@ that by the rows and by the columns. Tiles are kept in between if they are small
 computed again.
 """
 
-import itertools
 import math
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from itertools import product as all_pairs
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...precision import LOG2_E, cast, is_bounded
-from ...products import add_product, cut, product, uses_onednn
+from ...products import Pieces, add_product, cut, product, uses_onednn
+from ..reference import without_padding
 from .softmax import IdMask, OnlineSoftmax, longest, positive_logits
 
 TILE_SIDE = 1024
@@ -23,18 +27,33 @@ KEPT_PER_INPUT_ELEMENT = 16
 """Tiles are kept if all of them have at most KEPT_ELEMENTS, or this many times the inputs' elements."""
 
 
+class Sides(NamedTuple):
+    """A row's positive is the same row of the other side. Its keys are that side, and perhaps its own."""
+
+    rows: Tensor
+    """[2, N, d], in fp32 or wider. Rows that are not valid are zero."""
+    ids: Tensor | None
+    valid: Tensor | None
+    """Both [N]."""
+    meet_themselves: bool
+
+
+@dataclass(eq=False)
 class _Block:
     """Some rows of one side."""
 
-    def __init__(self, rows: Tensor, scaled: Tensor, place: int, count: int, softmax: OnlineSoftmax) -> None:
-        self.rows, self.scaled = rows, scaled
-        self.place, self.count = place, count
-        """Its index within its side, and how many of its rows are no padding."""
-        self.softmax = softmax
-        self.bias: Tensor | None = None
-        self.id_mask: IdMask | None = None
-        self.shares: Any = None
-        self.gradient: Any = None
+    rows: Tensor
+    scaled: Tensor
+    """The rows times the scale, for the left of a product."""
+    place: int
+    """Its index within its side."""
+    count: int
+    """How many of its rows are no padding."""
+    bias: Tensor | None
+    id_mask: IdMask | None
+    softmax: OnlineSoftmax
+    shares: Any = None
+    gradient: Any = None
 
     def exponentials(self, logits: Tensor) -> Tensor:
         """For logits that have this block's queries as their rows."""
@@ -42,76 +61,68 @@ class _Block:
         return (logits - cast(self.softmax.shift, logits.dtype)).exp2_()
 
 
-def two_way(
-    sides: Tensor,
-    scale: Any,
-    weights: Any,
-    *,
-    ids: Tensor | None,
-    valid: Tensor | None,
-    meets_own_side: bool,
-    are_units: bool,
-    work: torch.dtype,
-) -> tuple[Tensor, Tensor | None]:
-    """The losses [2, N] of `sides` [2, N, d] and, given weights, the gradient of their weighted sum.
-
-    A row's positive is the same row of the other side. Its keys are that side, and if `meets_own_side` its own too.
-    `ids` and `valid` are [N], and rows that are not valid must be zero. `weights` is a number, a tensor that broadcasts
-    to [2, N], or None. `are_units` tells that no row is longer than 1. Products are taken in `work`.
-    """
-    _, n_rows, dim = sides.shape
-    pieces = cut(n_rows, TILE_SIDE if sides.is_cpu else GPU_TILE_SIDE, uses_onednn(sides, n_rows * n_rows * dim))
-    bounded = sides.is_cpu and is_bounded((1.0 if are_units else longest(sides) ** 2) * scale * LOG2_E)
-    rows, scaled = cast(sides, work).unbind(), (sides[: 1 + meets_own_side] * (scale * LOG2_E)).to(work).unbind()
-    own = pieces.split(positive_logits(scaled[0], sides[1], None, sides.dtype))
-
-    def blocks_of(side: int) -> list[_Block]:
-        parts = zip(pieces.split(rows[side]), pieces.split(scaled[side * meets_own_side]), strict=True)
-        blocks = [
-            _Block(
-                *part, place, min(pieces.size, n_rows - place * pieces.size), OnlineSoftmax(own[place], bounded, work)
-            )
-            for place, part in enumerate(parts)
-        ]
-        for block, block_ids in zip(blocks, pieces.split(ids) if ids is not None else (), strict=False):
-            block.id_mask = IdMask(block_ids)
-        for block, block_valid in zip(blocks, pieces.split(valid) if valid is not None else (), strict=False):
-            block.bias = torch.where(block_valid, 0.0, -math.inf).to(work)
-        return blocks
-
-    first, second = blocks_of(0), blocks_of(1)
+def two_way(sides: Sides, scale: Any, weights: Any, *, are_units: bool, work: torch.dtype) -> tuple[Tensor, Any]:
+    """The losses [2, N] and, given weights, the gradient of their weighted sum. The rest is as in `one_way`."""
+    rows, n_rows = sides.rows, sides.rows.shape[1]
+    pieces = cut(n_rows, TILE_SIDE if rows.is_cpu else GPU_TILE_SIDE, uses_onednn(rows))
+    bounded = rows.is_cpu and is_bounded((1.0 if are_units else longest(rows) ** 2) * scale * LOG2_E)
+    first, second = _blocks(sides, pieces, scale, bounded, work)
     blocks = first + second
-    tiles = list(
-        itertools.combinations_with_replacement(blocks, 2) if meets_own_side else itertools.product(first, second)
-    )
-    most_kept = max(KEPT_ELEMENTS, KEPT_PER_INPUT_ELEMENT * sides.numel())
-    keeps_tiles = weights is not None and len(tiles) * pieces.size**2 <= most_kept
-    kept = []
-    for tile in tiles:
-        values = _values(*tile, bounded)
-        _add_to_softmaxes(*tile, values, bounded)
-        kept += [values] * keeps_tiles
-        del values
+    tiles = list(combinations_with_replacement(blocks, 2) if sides.meet_themselves else all_pairs(first, second))
 
-    if weights is not None:
-        weights = torch.as_tensor(weights * scale, dtype=sides.dtype, device=sides.device).expand(2, n_rows)
-        weights = weights if valid is None else weights.where(valid, 0)
-    block_weights = [None] * len(blocks) if weights is None else [w for x in weights for w in pieces.split(x[:, None])]
-    finished = [block.softmax.finish(weight) for block, weight in zip(blocks, block_weights, strict=True)]
-    losses = torch.cat([losses for losses, _ in finished]).view(2, -1)[:, :n_rows]
-    losses = losses if valid is None else losses.where(valid, 0)
+    most_kept = max(KEPT_ELEMENTS, KEPT_PER_INPUT_ELEMENT * rows.numel())
+    keeps_tiles = weights is not None and len(tiles) * pieces.size**2 <= most_kept
+    kept = {}
+    for tile in tiles:
+        kept[tile] = _values(*tile, bounded)
+        _add_to_softmaxes(*tile, kept[tile] if keeps_tiles else kept.pop(tile), bounded)
+
+    def joined(parts: Iterable[Tensor]) -> Tensor:
+        """From a matrix for each block to [2, N, columns]."""
+        return torch.cat(list(parts)).unflatten(0, (2, -1))[:, :n_rows]
+
+    losses = joined(block.softmax.losses() for block in blocks).squeeze(2)
+    losses = losses if sides.valid is None else losses.where(sides.valid, 0)
     if weights is None:
         return losses, None
 
-    for block, (_, shares) in zip(blocks, finished, strict=True):
-        block.shares = shares
-    for index, tile in enumerate(tiles):
-        _add_to_gradients(*tile, kept[index] if kept else _values(*tile, bounded), bounded, sides.dtype)
-    gradient = torch.cat([block.gradient for block in blocks]).view(2, -1, dim)[:, :n_rows]
-    grad_own = torch.cat([block.shares.positive for block in blocks]).view(2, -1, 1).sum(0)[:n_rows]
-    for side in range(2):
-        gradient[side].addcmul_(grad_own, sides[1 - side])
+    weights = without_padding((rows.new_ones(2, n_rows) * weights * scale).unsqueeze(2), sides.valid)
+    for block, own_weights in zip(blocks, [*pieces.split(weights[0]), *pieces.split(weights[1])], strict=True):
+        block.shares = block.softmax.shares(own_weights)
+    for tile in tiles:
+        _add_to_gradients(*tile, kept.pop(tile) if keeps_tiles else _values(*tile, bounded), bounded, rows.dtype)
+
+    gradient = joined(block.gradient for block in blocks)
+    grad_own = joined(block.shares.positive for block in blocks).sum(0)  # Both directions have the same positives.
+    gradient[0].addcmul_(grad_own, rows[1])
+    gradient[1].addcmul_(grad_own, rows[0])
     return losses, gradient
+
+
+def _blocks(sides: Sides, pieces: Pieces, scale: Any, bounded: bool, work: torch.dtype) -> list[list[_Block]]:
+    (a, b), n_rows = sides.rows, sides.rows.shape[1]
+    scaled_a = cast(a * (scale * LOG2_E), work)
+    scaled_b = cast(b * (scale * LOG2_E), work) if sides.meet_themselves else scaled_a  # Otherwise b is never left.
+    own = pieces.split(positive_logits(scaled_a, b, None, a.dtype))
+    biases = pieces.split(None if sides.valid is None else torch.where(sides.valid, 0.0, -math.inf).to(work))
+    id_masks = [None if ids is None else IdMask(ids) for ids in pieces.split(sides.ids)]
+
+    def side(rows: Tensor, scaled: Tensor) -> list[_Block]:
+        row_pieces, scaled_pieces = pieces.split(cast(rows, work)), pieces.split(scaled)
+        return [
+            _Block(
+                rows=row_pieces[place],
+                scaled=scaled_pieces[place],
+                place=place,
+                count=min(pieces.size, n_rows - place * pieces.size),
+                bias=biases[place],
+                id_mask=id_masks[place],
+                softmax=OnlineSoftmax(own[place], bounded, work),
+            )
+            for place in range(pieces.number)
+        ]
+
+    return [side(a, scaled_a), side(b, scaled_b)]
 
 
 def _values(rows: _Block, columns: _Block, bounded: bool) -> Tensor:
