@@ -61,6 +61,17 @@ def linear_cross_entropy(leaf: Leaf, n: int, most: int) -> Call:
     return with_backward(bk.linear_cross_entropy, x, leaf(CLASSES, DIM), torch.randint(CLASSES, (n,), device=x.device))
 
 
+def supervised_contrastive(leaf: Leaf, n: int, most: int) -> Call:
+    features = leaf(n, DIM)
+    return with_backward(bk.supervised_contrastive, features, torch.randint(100, (n,), device=features.device))
+
+
+def indexed_scores(leaf: Leaf, n: int, most: int) -> Call:
+    queries = leaf(n, DIM)
+    ids = torch.randint(CLASSES, (n, 32), device=queries.device)
+    return with_backward(bk.indexed_scores, queries, leaf(CLASSES, DIM), ids)
+
+
 def ragged_attention(leaf: Leaf, n: int, most: int) -> Call:
     """A training loop never has the same lengths twice, so the fixed loop changes them too, and keeps the shapes."""
     qkv = [leaf(n, 4, 16) for _ in range(3)]
@@ -84,6 +95,8 @@ LOOPS: dict[str, Callable[[Leaf, int, int], Call]] = {
     "linear_cross_entropy": linear_cross_entropy,
     "linear_cross_entropy, padding": padding,
     "sampled_softmax": sampled_softmax,
+    "supervised_contrastive": supervised_contrastive,
+    "indexed_scores": indexed_scores,
     "propagate": propagate,
     "ragged_attention": ragged_attention,
     "add_layer_norm": lambda leaf, n, _: with_backward(bk.add_layer_norm, leaf(n, DIM), leaf(n, DIM), leaf(DIM)),

@@ -18,7 +18,7 @@ full=(--full)
 # Without the caching allocator, an access past a tensor's end is outside any allocation.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1)
 ops=(topk_scores propagate ragged_attention linear_cross_entropy clip add_layer_norm info_nce nt_xent
-     sampled_softmax intent_fusion perturb)
+     sampled_softmax intent_fusion perturb indexed_scores supervised_contrastive)
 if [[ -n ${DRY_RUN:-} ]]; then
     slowness=4
     beauty=tiny books=tiny workers=2 bench=(python3 -m bipcl bench --device cpu) full=() sanitizer=() ops=(perturb)

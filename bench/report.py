@@ -161,12 +161,12 @@ def section(device: str) -> list[str]:
         return ["Not measured."]
     first, rows = (
         next(run for run in runs if "peak_gflops" in run),
-        [row for run in runs for row in run.get("rows", [])],
+        [row | {"version": run["versions"]["bipcl"]} for run in runs for row in run.get("rows", [])],
     )
-    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
+    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items() if name != "bipcl")
     peaks = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in first["peak_gflops"].items())
     parts = [f"{first['hardware']}; {versions}.\nMeasured limits: {peaks}, {first['peak_gb_per_second']:,.0f} GB/s."]
-    if steps := [step_cells(row) for row in rows if "step_ms" in row]:
+    if steps := [step_cells(row) | {"version": row["version"]} for row in rows if "step_ms" in row]:
         parts += ["### The whole step and the whole test, paper preset", table(steps)]
     for run in runs:
         if "reading" in run:
@@ -194,7 +194,8 @@ def section(device: str) -> list[str]:
         plot(ops, ROOT / f"docs/{device}-ops.png")
         parts += ["### Ops", f"![Speed-up of each op over its best rival]({device}-ops.png)"]
     for op in dict.fromkeys(row["op"] for row in ops):
-        parts += [f"#### {op}", table([op_cells(row) for row in ops if row["op"] == op])]
+        own = [row for row in ops if row["op"] == op]
+        parts += [f"#### {op}", f"Version {own[0]['version']}.", table(list(map(op_cells, own)))]
     return parts
 
 
@@ -206,7 +207,8 @@ def main() -> None:
     ]
     for device in DEVICES:
         if runs := [run for run in runs_on(device) if any("op" in row for row in run.get("rows", []))]:
-            parts += [f"{runs[0]['hardware']}, version {runs[0]['versions']['bipcl']}:"]
+            versions = " and ".join(sorted({run["versions"]["bipcl"] for run in runs}))
+            parts += [f"{runs[0]['hardware']}, bipcl {versions}:"]
             parts += [table(summary([row for run in runs for row in run["rows"]]))]
     for device, title in DEVICES.items():
         parts += [f"## {title}", *section(device)]

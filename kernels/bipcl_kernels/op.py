@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from . import compat
 from .precision import autocast_inputs, in_autocast, widened, without_autocast
 
-MAX_PLANS = 256
+MAX_PLANS = 1024
 """An op forgets its plans when it has this many. Compiled kernels are kept."""
 
 Gradients = Sequence[Tensor | None]

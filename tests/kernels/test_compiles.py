@@ -32,7 +32,7 @@ OTHER_KERNELS = {
     *("contrast_prepare", "contrast_gradients", "classes_prepare", "classes_gradients"),
     *("hop_rows", "hop_segments"),
     *("norm_forward", "norm_backward"),
-    "perturb_rows",
+    *("perturb_rows", "score_pairs"),
     *("topk_specials", "topk_rescore"),
 }
 WIDE_KERNELS = {"block_forward", "block_backward"}

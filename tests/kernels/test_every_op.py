@@ -7,6 +7,7 @@ import torch
 
 import bipcl_kernels as bk
 from bipcl_kernels.add_layer_norm.reference import add_layer_norm
+from bipcl_kernels.indexed_scores.reference import indexed_scores
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
 from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
@@ -14,9 +15,11 @@ from bipcl_kernels.nt_xent.reference import nt_xent
 from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.ragged_attention.reference import ragged_attention
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
+from bipcl_kernels.supervised_contrastive.reference import supervised_contrastive
 from tests.support.ops import HALVES, assert_matches, relative_error, results
 
 MATRIX = torch.rand(24, 24, generator=torch.Generator().manual_seed(0)).triu() / 6
+LABELS = torch.arange(24) ** 2 % 7
 ROWS = torch.tensor([3, 0, 3, 23])
 
 
@@ -26,6 +29,10 @@ def fused_propagate(x, backend):
 
 def with_targets(loss):
     return lambda x, weight, **options: loss(x, weight, ROWS.to(x.device), **options)
+
+
+def with_ids(function, ids):
+    return lambda *inputs, **options: function(*inputs, ids.to(inputs[0].device), **options)
 
 
 def with_offsets(attention):
@@ -48,6 +55,16 @@ OPS = {
         with_targets(bk.linear_cross_entropy),
         with_targets(linear_cross_entropy),
         [(4, 16), (24, 16)],
+    ),
+    "supervised_contrastive": (
+        with_ids(bk.supervised_contrastive, LABELS),
+        with_ids(supervised_contrastive, LABELS),
+        [(24, 16)],
+    ),
+    "indexed_scores": (
+        with_ids(bk.indexed_scores, LABELS.view(4, 6)),
+        with_ids(indexed_scores, LABELS.view(4, 6)),
+        [(4, 16), (9, 16)],
     ),
     "wide rows": (bk.info_nce, info_nce, [(2, 6, 260), (2, 6, 260)]),
     "ragged_attention": (with_offsets(bk.ragged_attention), with_offsets(ragged_attention), [(40, 2, 8)] * 3),

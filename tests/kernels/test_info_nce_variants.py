@@ -125,3 +125,20 @@ def test_a_frozen_queue_of_negatives(loss_target, in_batch):
         list(torch.randn(2, N, D)),
         device=loss_target.device,
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("length", [1.0, 6.0], ids=["short", "long"])
+def test_dot_products(loss_target, dtype, symmetric, length):
+    valid = torch.rand(N) < 0.8
+
+    def ours(a, b):
+        options = {"symmetric": symmetric, "valid": moved(valid, a), "backend": loss_target.backend}
+        return bk.info_nce(a, b, 2.0, normalize=False, **options)
+
+    def formula(a, b):
+        logits, labels = a[valid] @ b[valid].T / 2, torch.arange(int(valid.sum()))
+        return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T if symmetric else logits, labels)) / 2
+
+    assert_matches(ours, formula, [length * torch.randn(N, D), torch.randn(N, D)], dtype, loss_target.device)

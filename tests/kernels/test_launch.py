@@ -35,7 +35,7 @@ def by_address(monkeypatch):
     def tensor_at(address, pointer):
         assert address % ALIGNMENT == 0
         found = (x for x in current if x.data_ptr() == address - pointer.start and x.is_contiguous())
-        return pointer.view({pointer.tensor: next(found) if address else None})
+        return pointer.view({pointer.tensor: next(found)}) if address else torch.empty(0, dtype=pointer.dtype)
 
     def binary(self):
         def run(x, y, z, stream, function, metadata, _metadata, _enter_hook, _exit_hook, *values):

@@ -37,6 +37,7 @@ KERNELS = [
     *(("add_layer_norm", name) for name in ("norm_forward", "norm_backward")),
     ("propagate", "hop_rows"),
     ("perturb", "perturb_rows"),
+    *(("indexed_scores", name) for name in ("score_pairs", "hop_segments")),
 ]
 
 

@@ -19,6 +19,7 @@ def calls(dtype, dim, every_variant=False):
     yield lambda **backend: bk.info_nce(x, x, temperature, symmetric=True, **backend)
     yield lambda **backend: bk.linear_cross_entropy(x, x, ids, linear_bias=leaf(ROWS), **backend)
     yield lambda **backend: bk.intent_fusion(x, leaf(dim, ROWS), leaf(2 * dim, dim), **backend)[0]
+    yield lambda **backend: bk.indexed_scores(x, x, ids.expand(ROWS, -1), **backend)
     yield lambda **backend: bk.perturb(x, **backend)
     yield lambda **backend: bk.propagate(bk.CsrGraph.from_torch(torch.eye(ROWS)), x, 1, ids, **backend)
     yield lambda **backend: bk.propagate(bk.CsrGraph.from_torch(torch.ones(100, ROWS)), x, 1, **backend)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import bipcl_kernels as bk
 from bipcl_kernels.add_layer_norm.reference import add_layer_norm
+from bipcl_kernels.indexed_scores.reference import indexed_scores
 from bipcl_kernels.info_nce.reference import info_nce
 from bipcl_kernels.intent_fusion.reference import intent_fusion
 from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
@@ -22,6 +23,7 @@ from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.ragged_attention.fallback import divide
 from bipcl_kernels.ragged_attention.reference import ragged_attention
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
+from bipcl_kernels.supervised_contrastive.reference import supervised_contrastive
 from bipcl_kernels.topk_scores.reference import topk_scores
 
 from ...data.graph import cooccurrence_graph
@@ -140,6 +142,24 @@ def sampled_softmax_case(randn: Randn, n: int, m: int, d: int) -> Case:
     return _loss_case(inputs, partial(bk.sampled_softmax, **ids), partial(sampled_softmax, **ids), n * m)
 
 
+def supervised_case(randn: Randn, n: int, d: int, labels: int) -> Case:
+    features = randn(n, d)
+    classes = torch.randint(labels, (n,), device=features.device)
+    op, formula = (partial(loss, labels=classes) for loss in (bk.supervised_contrastive, supervised_contrastive))
+    case = _loss_case([features], op, formula, n * n)
+    if importlib.util.find_spec("pytorch_metric_learning"):
+        theirs = importlib.import_module("pytorch_metric_learning.losses").SupConLoss(0.1)
+        case.contenders["pytorch-metric-learning"] = lambda features: theirs(features, classes)
+    return case
+
+
+def indexed_case(randn: Randn, n: int, m: int, items: int, d: int) -> Case:
+    inputs = [randn(n, d), randn(items, d)]
+    ids = torch.randint(items, (n, m), device=inputs[0].device)
+    contenders = _with_formula(partial(bk.indexed_scores, ids=ids), partial(indexed_scores, ids=ids))
+    return Case(inputs, contenders, (2 * n * m * d, 4 * n * m * d), ids.nbytes, n * m * inputs[1][0].nbytes)
+
+
 def propagate_case(randn: Randn, graph: str, rows: int | None = None) -> Case:
     size = SIZES[graph]
     x = randn(size.items, 64)
@@ -240,6 +260,14 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
     "sampled_softmax": (
         sampled_softmax_case,
         [{"n": 256, "m": 2560, "d": 64}, {"n": 12_800, "m": 1024, "d": 64}, {"n": 1001, "m": 81_635, "d": 64}],
+    ),
+    "supervised_contrastive": (
+        supervised_case,
+        [{"n": 256, "d": 128, "labels": 10}, {"n": 4096, "d": 128, "labels": 100}],
+    ),
+    "indexed_scores": (
+        indexed_case,
+        [{"n": 6400, "m": m, "items": 12_101, "d": 64} for m in (2, 64, 256)],
     ),
     "propagate": (
         propagate_case,

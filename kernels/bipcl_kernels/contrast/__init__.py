@@ -1,4 +1,4 @@
-"""What `info_nce`, `nt_xent` and `sampled_softmax` share: each query has a row of `positives`. Not public."""
+"""What the contrastive losses share: each query has a row of `positives`. Not public."""
 
 import functools
 from abc import abstractmethod

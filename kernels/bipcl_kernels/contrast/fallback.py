@@ -170,7 +170,7 @@ def _negatives(contrast: Contrast, inputs: Inputs, needs_gradient: bool) -> tupl
     if contrast.ignore_index is not None and ids is not None and (valid := valid_negatives(ids)) is not None:
         bias = torch.where(valid, 0.0 if bias is None else bias, -math.inf)
     negatives = _Rows(inputs.negatives, valid, contrast.normalize)
-    return negatives, Keys(negatives.rows, bias, ids, needs_gradient)
+    return negatives, Keys(negatives.rows, bias, ids, needs_gradient, with_positive=contrast.sums_positive)
 
 
 def _with_positives(negatives: Keys | None, positives: Tensor, inputs: Inputs, needs_gradient: bool) -> Keys:

@@ -45,6 +45,8 @@ class Contrast(NamedTuple):
     """Whether the positives are queries too, against the queries."""
     own_side: bool = False
     """Whether, both ways, a row also meets the other rows of its own side."""
+    sums_positive: bool = True
+    """Whether the positive's logit is in the log-sum-exp. If not, it must not lie far above all negatives'."""
     ignore_index: int | None = None
     """If it is given, ids name items: this one marks a query as padding, and one below 0 marks a negative so."""
 

@@ -61,7 +61,7 @@ def _optional(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, other: tl.co
 
 @triton.jit
 def _enter(
-    table: tuple[tl.tensor, ...],
+    table: tl.tuple,
     slots: tl.tensor,
     rows: tl.tensor,
     ids: tl.tensor,
@@ -287,6 +287,7 @@ class KernelPlan(KernelLoss):
             has_ids=inputs.ids is not None or contrast.own_side,
             is_two_way=contrast.both_ways,
             swaps_sides=swaps_sides,
+            sums_positive=contrast.sums_positive,
             keys_need_gradient=contrast.both_ways or not key_inputs.isdisjoint(needs_gradient),
         )
         reduction = Reduction(

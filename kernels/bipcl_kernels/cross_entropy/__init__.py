@@ -4,7 +4,8 @@
 
 s_i is the logit of query i's positive. The sum runs over the keys whose id differs from the query's, and a bias of -inf
 leaves a key out for every query. The positive stays apart from that sum, so that a nearly solved query keeps its small
-gradient. In a two-way softmax the keys are queries too, and each tile of logits serves its rows and its columns.
+gradient. A loss may also leave exp(s_i) out. In a two-way softmax the keys are queries too, and each tile of logits
+serves its rows and its columns.
 
 A loss says which rows are its queries, keys and positives, and how its rows are reduced. `Loss` then picks the route.
 """

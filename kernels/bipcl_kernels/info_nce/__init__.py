@@ -20,6 +20,7 @@ def info_nce(
     b: Tensor,
     temperature: float | Tensor = 0.2,
     *,
+    normalize: bool = True,
     symmetric: bool = False,
     negatives: Tensor | None = None,
     in_batch: bool = True,
@@ -35,6 +36,7 @@ def info_nce(
     Args:
         a, b: [N, d] for one loss, or [G, N, d] for one loss a group, all in the same launches.
         temperature: a positive number, or a tensor of one such number, which gets its gradient.
+        normalize: if it is off, the logits are dot products in place of cosines.
         symmetric: the mean of this loss and the one from b to a, as in CLIP.
         negatives: more rows like b, [M, d] or [G, M, d], for the loss from a to b. If a is [N, d] and `in_batch`
             is off, [N, M, d] gives each row its own.
@@ -49,7 +51,7 @@ def info_nce(
     """
     number, tensor = (1.0, temperature) if isinstance(temperature, Tensor) else (temperature, None)
     inputs = Inputs(a, b, negatives, tensor, ids, valid, negative_ids)
-    options = Options(number, symmetric, in_batch, reduction, backend)
+    options = Options(number, normalize, symmetric, in_batch, reduction, backend)
     if not in_batch and (negatives is None or symmetric or gather):
         raise ValueError("in_batch=False needs negatives, and goes with neither symmetric nor gather")
     gather = gather and has_peers()
@@ -61,6 +63,7 @@ def info_nce(
 
 class Options(NamedTuple):
     fixed_temperature: float
+    normalize: bool
     symmetric: bool
     in_batch: bool
     reduction: str
@@ -127,7 +130,7 @@ class InfoNCE(ContrastLoss):
             temperature=options.fixed_temperature,
             reduction=options.reduction,
             loss_shape=loss_shape,
-            normalize=True,
+            normalize=options.normalize,
             in_batch=options.in_batch,
             both_ways=options.symmetric,
         )
@@ -151,7 +154,8 @@ class InfoNCE(ContrastLoss):
             valid = None if valid is None else F.pad(valid, (0, negatives.shape[-2]), value=True)
             b = torch.cat([b, negatives], -2)
         if options.symmetric and options.reduction == "none":  # The op gives each direction's losses.
-            halves = [reference.info_nce(x, y, temperature, valid, ids, reduction="none") for x, y in ((a, b), (b, a))]
+            one_way = options._replace(symmetric=False)
+            halves = [self.formula(inputs._replace(queries=x, positives=y), one_way)[0] for x, y in ((a, b), (b, a))]
             return (torch.cat(halves, -1),)
         loss = reference.info_nce(
             a,
@@ -159,6 +163,7 @@ class InfoNCE(ContrastLoss):
             temperature,
             valid,
             ids,
+            normalize=options.normalize,
             symmetric=options.symmetric,
             in_batch=options.in_batch,
             reduction=options.reduction,
@@ -172,11 +177,14 @@ OP = InfoNCE()
 class InfoNCELoss(TemperatureLoss):
     """`info_nce` as a layer. If `learnable`, the temperature is the exponential of its parameter `log_temperature`."""
 
+    normalize = True  # For a layer that was pickled without it.
+
     def __init__(
         self,
         temperature: float = 0.2,
         *,
         learnable: bool = False,
+        normalize: bool = True,
         symmetric: bool = False,
         in_batch: bool = True,
         gather: bool = False,
@@ -186,6 +194,7 @@ class InfoNCELoss(TemperatureLoss):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(temperature, learnable, reduction, backend, device, dtype)
+        self.normalize = normalize
         self.symmetric = symmetric
         self.in_batch = in_batch
         self.gather = gather
@@ -204,6 +213,7 @@ class InfoNCELoss(TemperatureLoss):
             a,
             b,
             self.current_temperature(),
+            normalize=self.normalize,
             symmetric=self.symmetric,
             negatives=negatives,
             in_batch=self.in_batch,

@@ -16,6 +16,7 @@ def info_nce(
     valid: Tensor | None = None,
     ids: Tensor | None = None,
     *,
+    normalize: bool = True,
     symmetric: bool = False,
     in_batch: bool = True,
     reduction: str = "mean",
@@ -23,7 +24,8 @@ def info_nce(
     """Rows of b past those of a are extra negatives. `valid` and `ids` cover all of b."""
     n, m = a.shape[-2], b.shape[-2]
     valid_queries = None if valid is None else valid[..., :n]
-    logits = unit_rows(without_padding(a, valid_queries)) / temperature @ unit_rows(without_padding(b, valid)).mT
+    a, b = without_padding(a, valid_queries), without_padding(b, valid)
+    logits = unit_rows(a) / temperature @ unit_rows(b).mT if normalize else a / temperature @ b.mT
     if ids is not None or valid is not None or not in_batch:
         is_negative = torch.arange(m, device=a.device) >= (0 if in_batch else n)
         if ids is not None:

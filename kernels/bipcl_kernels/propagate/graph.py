@@ -138,7 +138,8 @@ class CsrGraph:
     def transposed(self) -> "CsrGraph":
         """Built at the first backward pass, then kept. Assign to it if you have the transpose at hand."""
         order = self.columns.argsort(stable=True)
-        counts = torch.bincount(self.columns, minlength=self.shape[1])
+        # Unlike `bincount`, this does not wait for a GPU.
+        counts = self.columns.new_zeros(self.shape[1]).index_add_(0, self.columns, torch.ones_like(self.columns))
         rows = torch.repeat_interleave(self.degrees, output_size=self.nnz)
         entries = (rows.index_select(0, order), self.values.index_select(0, order))
         return CsrGraph(_offsets_of(counts), *entries, self.shape[::-1])

@@ -43,6 +43,8 @@ class Keys(NamedTuple):
     """Without them, a key's id is its position."""
     needs_gradient: bool = True
     bias_needs_gradient: bool = False
+    with_positive: bool = True
+    """Whether the positive's logit joins the keys' in the log-sum-exp."""
 
 
 class Result(NamedTuple):
@@ -193,7 +195,7 @@ class _Walk:
                 tile.exponentials, tile.shift = logits, softmax.shift
             del logits
 
-        losses = softmax.losses()
+        losses = softmax.losses(self.keys.with_positive)
         if key_mix is None:
             return [losses]
         shares = softmax.shares(weights)

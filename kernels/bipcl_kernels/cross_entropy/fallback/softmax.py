@@ -42,13 +42,14 @@ class OnlineSoftmax:
         sums = exponentials.sum(1, keepdim=True)
         self.negatives = cast(sums, self.own.dtype) if self.negatives is None else self.negatives.add_(sums)
 
-    def losses(self) -> Tensor:
+    def losses(self, sums_positive: bool = True) -> Tensor:
         """[N, 1] in base e, once all tiles have been added."""
         own = self.own if self.shift is None else self.own - self.shift
         positive = own.exp2()
-        self.total = positive + self.negatives
+        self.total = positive + self.negatives if sums_positive else self.negatives
         if self.shift is None:  # The total may then be far from 1, and a difference of logarithms would cancel.
-            return (self.negatives / positive).log1p_()
+            odds = self.negatives / positive
+            return odds.log1p_() if sums_positive else odds.log_()
         return self.total.log().sub_(own, alpha=1 / LOG2_E)
 
     def shares(self, weights: Tensor) -> Shares:

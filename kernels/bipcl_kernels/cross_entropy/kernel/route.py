@@ -41,6 +41,8 @@ class Softmax(NamedTuple):
     """Whether groups 2g and 2g + 1 are two sides, of which each is the other's keys."""
     match_is_positive: bool = False
     """Whether a query's id names its positive among the keys. The keys' sums then hold the positives' term too."""
+    sums_positive: bool = True
+    """Whether the positive's logit is in the log-sum-exp."""
     keys_need_gradient: bool = True
     bias_needs_gradient: bool = False
 
@@ -98,6 +100,7 @@ class Route(ABC):
             "first_key": softmax.first_key,
             "has_ids": int(softmax.has_ids),
             "swaps_sides": int(softmax.swaps_sides),
+            "sums_positive": int(softmax.sums_positive),
             "groups_per_loss": softmax.n_groups // n_losses,
             "divisor": 1.0 if reduction.unreduced_rows else reduction.divisor,
             "empty_mean": reduction.empty_mean,

@@ -87,6 +87,7 @@ def finish_part(
     n_parts: tl.tensor,
     n_slots: tl.tensor,
     n_queries: tl.tensor,
+    sums_positive: tl.tensor,
     groups_per_loss: tl.tensor,
     divisor: tl.tensor,
     empty_mean: tl.tensor,
@@ -103,7 +104,7 @@ def finish_part(
     block = group * blocks_per_group + first_row // BLOCK_M
     if is_last_to_finish(counters_ptr + block, n_parts):
         losses, is_valid = _merge_parts(
-            statistics_ptr, parts_ptr, slots, is_slot, n_slots, n_parts, scale, PRODUCT_DTYPE
+            statistics_ptr, parts_ptr, slots, is_slot, n_slots, n_parts, scale, sums_positive, PRODUCT_DTYPE
         )
         tl.store(statistics_ptr + BLOCK_SUM * n_slots + block, tl.sum(losses))
         tl.store(statistics_ptr + BLOCK_COUNT * n_slots + block, tl.sum(is_valid.to(tl.float32)))
@@ -126,6 +127,7 @@ def _merge_parts(
     n_slots: tl.tensor,
     n_parts: tl.tensor,
     scale: tl.tensor,
+    sums_positive: tl.tensor,
     PRODUCT_DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Stores and returns the queries' losses. The positive's product is rounded as the negatives' have been."""
@@ -143,7 +145,7 @@ def _merge_parts(
         negatives = negatives * tl.exp2(shift - new_shift) + part_sum * tl.exp2(part_shift - new_shift)
         shift = new_shift
 
-    total = tl.exp2(own - shift) + negatives
+    total = tl.exp2(own - shift) * sums_positive + negatives
     losses = tl.where(is_valid, (tl.log2(total) + (shift - own)) / LOG2_E, 0.0)
     share = tl.where(is_valid, 1 / total, 0.0)
     tl.store(fields_ptr + LOSS * n_slots, losses, is_slot)
