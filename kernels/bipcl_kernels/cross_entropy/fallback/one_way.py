@@ -89,7 +89,8 @@ def one_way(queries: Queries, keys: Keys, scale: Any, weights: Any, *, are_units
     )
     weights = None if weights is None else weights.where(valid, 0)
     result = _Walk(zeroed, keys, scale, weights, are_units, work).run()
-    return result._replace(losses=result.losses.where(valid, 0))
+    grad_queries = None if weights is None else without_padding(result.queries, valid)  # A key may hold NaN.
+    return result._replace(losses=result.losses.where(valid, 0), queries=grad_queries)
 
 
 class _Tile:
