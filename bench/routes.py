@@ -62,7 +62,7 @@ FULL = {"batch": 128, "lengths": "full", "longest": 50, "heads": 2, "e": 32, "ca
 NO_FORMULA = {"cross_entropy:FORMULA_WORK": 0, "cross_entropy:FORMULA_QUERIES": 0}
 NO_TILES = {"cross_entropy:FORMULA_WORK": NEVER, "cross_entropy:MAX_FORMULA_LOGITS": NEVER}
 NO_KEPT_TILES = {f"cross_entropy.fallback.two_way:{name}": 0 for name in ("KEPT_ELEMENTS", "KEPT_PER_INPUT_ELEMENT")}
-RANKING = {"n": 2237, "items": 12_101, "k": 20}
+RANKING = {"n": 512, "items": 367_982, "k": 50}
 # fmt: off
 ROUTES = [
     Route("The formula, against tiles", "sampled_softmax", {"n": 32, "m": 128, "d": 64}, NO_FORMULA),
@@ -78,9 +78,7 @@ ROUTES = [
     Route("Two ways in one tile, against two losses", "clip", {"n": 1024, "d": 768}, {":info_nce": as_two_losses},
           change=looked_up_late),
     Route("Kept two-way tiles, against new ones", "clip", {"n": 2048, "d": 768}, NO_KEPT_TILES),
-    Route("The formula, against chunks", "intent_fusion", {"n": 32, "d": 32, "k": 32},
-          {"intent_fusion:FORMULA_WORK": 0}),
-    Route("torch's own backward pass, against ours", "add_layer_norm", {"n": 256, "d": 64, "dropout": 0.0},
+    Route("torch's own backward pass, against ours", "add_layer_norm", {"n": 128, "d": 64, "dropout": 0.0},
           {"add_layer_norm:AUTOGRAD_ELEMENTS": 0}),
     Route("Sparse pairs, against buckets", "ragged_attention", BEAUTY,
           {"ragged_attention.fallback:MAX_PAIRS_LENGTH": 0}),
@@ -88,7 +86,9 @@ ROUTES = [
           {"ragged_attention.fallback:MIN_DENSE_LENGTH": NEVER}),
     Route("Group maxima, against torch's top-k", "topk_scores", RANKING,
           {"topk_scores.fallback:MIN_GROUPED_SCORES": NEVER}),
-    Route("Groups of groups, against groups", "topk_scores", RANKING | {"k": 100, "items": 50_000},
+    Route("The formula, against a sampled product", "indexed_scores", {"n": 32, "m": 8, "items": 1000, "d": 64},
+          {"indexed_scores:FORMULA_ELEMENTS": 0}),
+    Route("Groups of groups, against groups", "topk_scores", RANKING,
           {"topk_scores.fallback:MANY_QUERIES": NEVER}),
     Route("The chosen rows' subgraph, against a full hop", "propagate", {"graph": "gowalla", "rows": 5000},
           {"propagate.hops:SUBGRAPH_SHARE": 0}),

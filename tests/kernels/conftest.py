@@ -18,7 +18,6 @@ def as_if_large(monkeypatch):
     """Small inputs take the fallbacks' ways for large ones."""
     as_if_medium(monkeypatch)
     monkeypatch.setattr(importlib.import_module("bipcl_kernels.add_layer_norm"), "AUTOGRAD_ELEMENTS", -1)
-    monkeypatch.setattr(importlib.import_module("bipcl_kernels.intent_fusion"), "FORMULA_WORK", -1)
     monkeypatch.setattr(importlib.import_module("bipcl_kernels.indexed_scores"), "FORMULA_ELEMENTS", -1)
     monkeypatch.setattr(products, "ONEDNN_MIN_WORK", 1)
     monkeypatch.setattr(softmax, "DENSE_ID_ELEMENTS", 0)

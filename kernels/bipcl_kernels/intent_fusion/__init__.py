@@ -8,16 +8,12 @@ from torch import Tensor, nn
 from .. import trial
 from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
 from ..checks import check_count, check_floats, check_shape
-from ..op import ByAutograd, Plan, Request
-from ..precision import sum_dtype
+from ..op import Plan, Request
 from ..tilings import padded_count
 from ..trial import KernelOp
 from . import reference
 from .fallback import FallbackPlan
 from .inputs import Inputs, intent_unit
-
-FORMULA_WORK = 6 << 20
-"""Up to this many multiply-adds, the time goes to dispatch, and torch's own backward pass is the faster."""
 
 
 def intent_fusion(
@@ -69,13 +65,8 @@ class IntentFusionOp(KernelOp):
         check_shape("gate_weight", gate_weight, (2 * dim, dim))
         return options
 
-    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan | ByAutograd:
-        if kernels := trusted_kernel_plan(self, _triton_obstacle, inputs, options, request):
-            return kernels
-        x = inputs.x
-        if x.numel() * inputs.prototypes.shape[1] <= FORMULA_WORK and x.dtype == sum_dtype(x) and not request.traced:
-            return ByAutograd(lambda inputs: reference.intent_fusion(*inputs))
-        return FallbackPlan(inputs, request)
+    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
+        return trusted_kernel_plan(self, _triton_obstacle, inputs, options, request) or FallbackPlan(inputs, request)
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
         """h, z, the gate and each row's log-sum-exp."""

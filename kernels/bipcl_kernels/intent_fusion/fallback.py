@@ -38,6 +38,7 @@ class FallbackPlan(Plan):
         self.chunks = (
             cut(self.n_rows, most_rows, uses_onednn(x, work), SIZES_PER_OCTAVE) if self.n_rows else Pieces(1, 0)
         )
+        self.is_own_chunk = x.ndim == 2 and x.dtype == self.work and self.chunks == (1, self.n_rows)
         self.keeps_assignment = self.chunks.number == 1 and bool(request.needs_gradient) and not request.traced
 
     def forward(self, inputs: Inputs) -> Sequence[Tensor]:
@@ -83,11 +84,13 @@ class FallbackPlan(Plan):
         return self._like(grad_x if all_grad_x is None else all_grad_x, inputs.x), grad_prototypes, grad_weight
 
     def _chunks(self, x: Tensor | None) -> Sequence[Any]:
+        if self.is_own_chunk:
+            return [x]
         return self.chunks.split(x if x is None else cast(x if x.ndim == 2 else x.reshape(-1, self.dim), self.work))
 
     def _like(self, rows: Tensor, x: Tensor) -> Tensor:
         """`rows` in the shape and dtype of x."""
-        if rows.shape == x.shape and rows.dtype == x.dtype:
+        if self.is_own_chunk:
             return rows
         # Autograd forbids changing a Function's output in place if it is a view, and `data` is none.
         return rows[: self.n_rows].to(x.dtype).view(x.shape).data

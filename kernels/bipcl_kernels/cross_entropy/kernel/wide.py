@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...launch import Launch, Launcher, Pointer, kernel
+from ...precision import cast
 from ...tiles import LOG2_E, ROW_UNIT, ceil_div, split_loop
 from ...tilings import padded_count
 from .logits import FLOAT16_LIFT, logit_gradients, may_match, own_block, softmax_step
@@ -186,6 +187,14 @@ class Block(NamedTuple):
     backward: Launcher
 
 
+class Operands(NamedTuple):
+    queries: Tensor
+    keys: Tensor
+    """The blocks' rows and their columns, both [batches, count, d]."""
+    kept: Tensor | None
+    """Where the products are, if one block holds them all."""
+
+
 class WideRoute(Route):
     def arrange(self, like: Tensor) -> None:
         softmax = self.softmax
@@ -216,7 +225,7 @@ class WideRoute(Route):
             self.arguments |= {"key_sums_ptr": Pointer("key_sums", torch.float32), "n_key_sums": 1}
 
     def bind(self, inputs: Sequence[str], gradients: Sequence[str], first: Launch, last: Launch) -> tuple[Run, Run]:
-        self.names = forward_names(inputs)
+        self.names: tuple[Any, ...] = forward_names(inputs)
         self.blocks = [
             self._block(queries, keys, row, column)
             for row, queries in enumerate(self.query_ranges)
@@ -253,17 +262,15 @@ class WideRoute(Route):
 
     def forward(self, *tensors: Any) -> None:
         self.first(*tensors)
-        by_name = dict(zip(self.names, tensors, strict=True))
-        queries, keys = self._operands(by_name)
+        queries, keys, kept = self._operands(tensors)
         for block in self.blocks:
-            products = self._block_memory(block, by_name)
+            products = self._new_block(block) if kept is None else kept
             _fill(products, block, queries, keys)
             block.forward(*tensors, products, None)
 
     def backward(self, *tensors_and_gradients: Any) -> None:
         softmax, tensors = self.softmax, tensors_and_gradients[: len(self.names)]
-        by_name = dict(zip(self.names, tensors, strict=True))
-        queries, keys = self._operands(by_name)
+        queries, keys, kept = self._operands(tensors)
         allocate = torch.empty if self.is_one_block else torch.zeros
         like: dict[str, Any] = {"dtype": torch.float32, "device": self.device}
         query_sums = allocate((self.n_batches, self.n_slots // self.n_batches, self.dim), **like)
@@ -273,12 +280,10 @@ class WideRoute(Route):
         for_queries, for_keys = query_sums.chunk(2, dim=1) if softmax.swaps_sides else (query_sums, key_sums)
 
         for block in self.blocks:
-            products = gradients = self._block_memory(block, by_name)
-            if self.is_one_block:
-                gradients = torch.empty_like(products)  # A second backward pass may need the kept products.
-            else:
-                _fill(products, block, queries, keys)
-            block.backward(*tensors, products, gradients)
+            gradients = self._new_block(block)  # Not in place of kept products, which a second backward pass needs.
+            if kept is None:
+                _fill(gradients, block, queries, keys)
+            block.backward(*tensors, gradients if kept is None else kept, gradients)
             gradients = _take(gradients, range(len(block.keys)), dim=2)
             self._multiply(gradients, _take(keys, block.keys), _take(for_queries, block.queries))
             if for_keys is not None:  # A side that meets itself has a symmetric gradient, and the first product is all.
@@ -289,25 +294,35 @@ class WideRoute(Route):
                 sums /= FLOAT16_LIFT.value
         self.last(*tensors_and_gradients, query_sums, key_sums)
 
-    def _operands(self, by_name: dict[str, Tensor]) -> Sequence[Tensor]:
-        """The blocks' rows and their columns, both [batches, count, d]."""
-        softmax = self.softmax
-        queries = softmax.queries.view(by_name)[: self.n_slots * self.dim].view(self.n_batches, -1, self.dim)
-        if softmax.is_two_way:
-            return queries.chunk(2, dim=1) if softmax.swaps_sides else (queries, queries)
-        return queries, softmax.keys.view(by_name).reshape(self.n_batches, -1, self.dim)
+    def _operands(self, tensors: Sequence[Any]) -> Operands:
+        softmax, dim = self.softmax, self.dim
+        workspace = tensors[self.names.index("workspace")].view(self.dtype)
 
-    def _block_memory(self, block: Block, by_name: dict[str, Tensor]) -> Tensor:
+        def part(start: Pointer, height: int, width: int, batch_height: int) -> Tensor:
+            shape, strides = (self.n_batches, height, width), (batch_height * width, width, 1)
+            return workspace.as_strided(shape, strides, start.start // self.dtype.itemsize)
+
+        sides = 1 + softmax.swaps_sides
+        queries = part(softmax.queries, softmax.n_queries, dim, sides * softmax.n_queries)
+        if softmax.keys.tensor == "workspace":  # Where there are two sides, the keys are the second.
+            first_key = softmax.keys.skip((sides - 1) * softmax.n_keys * dim)
+            keys = part(first_key, softmax.n_keys, dim, sides * softmax.n_keys)
+        else:
+            keys = tensors[self.names.index(softmax.keys.tensor)].unsqueeze(0)
+        if not self.is_one_block:
+            return Operands(queries, keys, None)
+        pitch = padded_count(softmax.n_keys - softmax.first_key)
+        return Operands(queries, keys, part(self.kept, softmax.n_queries, pitch, softmax.n_queries))
+
+    def _new_block(self, block: Block) -> Tensor:
         shape = (self.n_batches, len(block.queries), padded_count(len(block.keys)))
-        if self.is_one_block:
-            return self.kept.view(by_name).view(shape)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def _multiply(self, left: Tensor, right: Tensor, sums: Tensor) -> None:
         """Writes the product to `sums`, which is fp32, or adds it if there are several blocks."""
         out = sums if self.is_one_block else sums.new_empty(sums.shape)
         if left.is_cpu or left.dtype == out.dtype:  # Only cuBLAS widens its result.
-            torch.bmm(left.float(), right.float(), out=out)
+            torch.bmm(cast(left, out.dtype), cast(right, out.dtype), out=out)
         else:
             torch.bmm(left, right, out_dtype=out.dtype, out=out)
         if out is not sums:
