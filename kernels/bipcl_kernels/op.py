@@ -181,7 +181,9 @@ def is_traced(x: Any) -> bool:
 
 def has_wrapper(inputs: Any) -> bool:
     """Whether an input is of a subclass with no memory of its own. It unwraps itself for a registered operator."""
-    wrappers = [x for x in inputs if x is not None and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__]
+    wrappers = [
+        x for x in inputs if isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ]
     for x in wrappers:
         if hasattr(x, "device_mesh"):
             raise TypeError(f"an input is a {type(x).__name__}; pass its to_local() or its full_tensor()")

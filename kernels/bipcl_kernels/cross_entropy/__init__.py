@@ -65,7 +65,7 @@ class Loss(KernelOp):
         elif has_work and _suits_tiles(extent, inputs[0], request):
             compute = self.by_tiles(inputs, options, request.needs_gradient)
         else:
-            formula = self._wide_formula(inputs, options)
+            formula = self.wide_formula(inputs, options)
             if not request.traced:
                 return ByAutograd(formula)
             compute = one_pass.of_formula(formula, request)
@@ -79,7 +79,7 @@ class Loss(KernelOp):
         needed = [getattr(inputs, name) for name in sorted(request.needs_gradient)]
         return [loss, *(x.new_empty(x.shape) for x in needed)]
 
-    def _wide_formula(self, like: Any, options: Any) -> Callable[[Any], Tensor]:
+    def wide_formula(self, like: Any, options: Any) -> Callable[[Any], Tensor]:
         """The formula in fp32 or wider, for inputs like these."""
         if {x.dtype for x in like if x is not None and x.is_floating_point()} == {sum_dtype(like[0])}:
             return lambda inputs: self.formula(inputs, options)[0]

@@ -23,7 +23,7 @@ from ..cross_entropy import Extent, Loss
 from ..cross_entropy.checks import check_reduction, valid_targets
 from ..cross_entropy.one_pass import LossAndGradients
 from ..cross_entropy.reference import without_padding
-from ..op import Plan, Request
+from ..op import ByAutograd, Plan, Request, has_wrapper, is_traced
 from ..precision import sum_dtype
 from . import fallback, reference
 from .inputs import Inputs, Options
@@ -61,16 +61,20 @@ def linear_cross_entropy(
     if getattr(target, "dtype", None) == torch.uint8:
         target = target.long()
     inputs = Inputs(input, linear_weight, target, linear_bias)
-    own_options = Options(-100 if ignore_index is None else ignore_index, reduction, backend)
-    if label_smoothing == 0:
-        return OP(inputs, own_options)
-    smoothing = check_number("label_smoothing", label_smoothing, most=1)
-    return OP(inputs, own_options) + smoothing * _smoothing_term(inputs, own_options)
+    own_options = Options(-100 if ignore_index is None else ignore_index, label_smoothing, reduction, backend)
+    if label_smoothing != 0 and (is_traced(input) or has_wrapper(inputs)):  # The registered operator does not smooth.
+        return _smoothed(inputs, own_options)
+    return OP(inputs, own_options)
 
 
 def _refuse_class_weights(weight: Any) -> None:
     if weight is not None:
         raise ValueError("class weights are not supported: pass reduction='none', and weight those losses by target")
+
+
+def _smoothed(inputs: Inputs, options: Options) -> Tensor:
+    smoothing = check_number("label_smoothing", options.label_smoothing, most=1)
+    return OP(inputs, options._replace(label_smoothing=0.0)) + smoothing * _smoothing_term(inputs, options)
 
 
 def _smoothing_term(inputs: Inputs, options: Options) -> Tensor:
@@ -104,7 +108,16 @@ class LinearCrossEntropy(Loss):
         check_shape("target", inputs.target, x.shape[:-1])
         check_optional("linear_bias", inputs.linear_bias, FLOATS, x.device, weight.shape[:1])
         check_reduction(options.reduction)
-        return Options(check_integer("ignore_index", options.ignore_index), options.reduction, options.backend)
+        ignore_index = check_integer("ignore_index", options.ignore_index)
+        smoothing = check_number("label_smoothing", options.label_smoothing, most=1)
+        return Options(ignore_index, smoothing, options.reduction, options.backend)
+
+    def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan | ByAutograd:
+        if not options.label_smoothing:
+            return super().make_plan(inputs, options, request)
+        if isinstance(self.plan(inputs, options._replace(label_smoothing=0.0)), ByAutograd):
+            return ByAutograd(self.wide_formula(inputs, options))
+        return ByAutograd(functools.partial(_smoothed, options=options))
 
     def extent(self, inputs: Inputs, options: Options) -> Extent:
         loss_shape = tuple(inputs.target.shape) if options.reduction == "none" else ()
@@ -120,6 +133,7 @@ class LinearCrossEntropy(Loss):
             linear_bias=None if bias is None else bias.to(x.dtype),
             reduction=options.reduction,
             ignore_index=options.ignore_index,
+            label_smoothing=options.label_smoothing,
         )
         return (loss.view(target.shape) if options.reduction == "none" else loss,)
 

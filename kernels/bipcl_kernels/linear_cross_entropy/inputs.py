@@ -14,5 +14,6 @@ class Inputs(NamedTuple):
 
 class Options(NamedTuple):
     ignore_index: int
+    label_smoothing: float
     reduction: str
     backend: str | None
