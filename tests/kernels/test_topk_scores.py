@@ -33,6 +33,7 @@ def test_fallback_on_any_shape(n_queries, n_items, k, n_pairs, adjusts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fallback, "MIN_GROUPED_SCORES", 0)
         patch.setattr(fallback, "BLOCK_SCORES", 50_000)
+        patch.setattr(fallback, "STRIP_SCORES", 50_000)
         patch.setattr(fallback, "STRIP_QUERIES", 40)
         patch.setattr(fallback, "MANY_QUERIES", 35)
         patch.setattr(fallback, "uses_onednn", lambda *_: n_items % 2 == 1)
@@ -103,6 +104,7 @@ def test_a_nan_comes_first_as_in_torch_unless_it_is_excluded(target):
 def test_several_strips(target, monkeypatch):
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 4)
     monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
+    monkeypatch.setattr(fallback, "STRIP_SCORES", 0)
     if target.backend == "triton":
         monkeypatch.setattr(importlib.import_module("bipcl_kernels.topk_scores.kernel"), "MAX_STRIP_GROUPS", 300)
     added = make_pairs(11, 400, 200)

@@ -79,7 +79,7 @@ class SupervisedContrastive(ContrastLoss):
 
     def sample(self, inputs: Inputs, options: Options, generator: torch.Generator) -> tuple[Inputs, Options]:
         sample, options = super().sample(inputs, options, generator)
-        return Inputs._make(x[0] if x is not None and x.ndim else x for x in sample), options  # One group.
+        return Inputs._make(x[0] if x is not None and x.ndim else x for x in sample), options
 
     def formula(self, inputs: Any, options: Options) -> tuple[Tensor]:
         queries = inputs.queries / temperature_of(inputs, options)

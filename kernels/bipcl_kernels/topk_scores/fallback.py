@@ -19,8 +19,10 @@ from .inputs import Adjust, Inputs, check_pairs
 
 STRIP_QUERIES = 256
 """The least, so that the small searches of a strip are spread over threads."""
-BLOCK_SCORES = 3 << 20
-"""A block's scores stay in the last cache, and the allocator reuses their memory."""
+STRIP_SCORES = 3 << 20
+"""A strip gets more queries while its scores stay in the last cache."""
+BLOCK_SCORES = 7 << 20
+"""The allocator reuses blocks of up to 32 MiB, and maps larger ones afresh."""
 MAX_SCORES = 1 << 26
 """The most that are held where `adjust` needs all items at once, or on a GPU."""
 MIN_GROUP_SIZE, GROUP_SIZE = 3, 8
@@ -49,7 +51,7 @@ class FallbackPlan(ForwardOnly):
     def __init__(self, inputs: Inputs, k: int, has_adjust: bool) -> None:
         n_queries, n_items, is_cpu = len(inputs.queries), max(len(inputs.items), 1), inputs.queries.is_cpu
         self.k, self.dtype = k, sum_dtype(inputs.queries)  # Half-precision scores would tie and overflow.
-        height = max(STRIP_QUERIES, BLOCK_SCORES // n_items) if is_cpu else max(n_queries, 1)
+        height = max(STRIP_QUERIES, STRIP_SCORES // n_items) if is_cpu else max(n_queries, 1)
         block_items = max(BLOCK_SCORES // max(1, min(height, n_queries)), 64 * k)
         block_items = min(block_items, n_items) if is_cpu and not has_adjust else n_items
         self.is_rounded = uses_onednn(inputs.queries, max(n_queries, THIN_ROWS) * inputs.items.numel())

@@ -194,7 +194,6 @@ class _Walk:
             if weights is not None:
                 key_mix = add_product(key_mix, logits, tile.keys, self.wide)
                 tile.exponentials, tile.shift = logits, softmax.shift
-            del logits
 
         losses = softmax.losses(self.keys.with_positive)
         if key_mix is None:
