@@ -31,6 +31,12 @@ def known_multiple(size: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def padded_size(n_rows: tl.tensor) -> tl.tensor:
+    """`n_rows`, rounded up to a multiple of ROW_UNIT, as `tilings.padded_count` does on the host."""
+    return tl.cdiv(n_rows, ROW_UNIT) * ROW_UNIT
+
+
+@triton.jit
 def is_given(pointer: tl.tensor) -> tl.tensor:
     """Whether there is a tensor behind a pointer that may be null."""
     return pointer.to(tl.int64) != 0

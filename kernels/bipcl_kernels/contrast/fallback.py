@@ -56,8 +56,7 @@ def _flattened(inputs: Inputs) -> Inputs:
 
 
 def _group_of(inputs: Inputs, index: int) -> Inputs:
-    named = inputs._asdict().items()
-    return Inputs._make(x[index] if x is not None and x.ndim > 1 else x for _, x in named)
+    return Inputs._make(x[index] if x is not None and x.ndim > 1 else x for x in inputs)
 
 
 def _shaped_like(gradient: Tensor, x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from ..cross_entropy.kernel.statistics import (
     sum_of,
 )
 from ..launch import Launch, Pointer, kernel, null
-from ..tiles import LOG2_E, ROW_UNIT, if_given, is_given, load_tile, row_options, store_tile
+from ..tiles import LOG2_E, if_given, is_given, load_tile, padded_size, row_options, store_tile
 from ..tilings import padded_count
 from .inputs import SMALLEST_NORM, Contrast, Inputs
 
@@ -36,22 +36,17 @@ _SMALLEST_NORM = tl.constexpr(SMALLEST_NORM)
 
 
 @triton.jit
-def _padded(count: tl.tensor) -> tl.tensor:
-    return tl.cdiv(count, ROW_UNIT) * ROW_UNIT
-
-
-@triton.jit
 def _own_rows(
     n_rows: tl.tensor, n_positives: tl.tensor, n_negatives: tl.tensor, both_ways: tl.tensor, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This program's group, whether it has pairs, its rows of its inputs, and their slots as queries and as keys."""
-    n_keys = _padded(n_positives) + _padded(n_negatives)
+    n_keys = padded_size(n_positives) + padded_size(n_negatives)
     group, first = own_block(n_keys, BLOCK_M)
     places = first + tl.arange(0, BLOCK_M)
-    has_pairs = first < _padded(n_positives)
-    query_slots = group * (1 + both_ways) * _padded(n_rows) + places
-    key_slots = tl.where(both_ways != 0, query_slots + _padded(n_rows), group * n_keys + places)
-    return group, has_pairs, tl.where(has_pairs, places, places - _padded(n_positives)), query_slots, key_slots
+    has_pairs = first < padded_size(n_positives)
+    query_slots = group * (1 + both_ways) * padded_size(n_rows) + places
+    key_slots = tl.where(both_ways != 0, query_slots + padded_size(n_rows), group * n_keys + places)
+    return group, has_pairs, tl.where(has_pairs, places, places - padded_size(n_positives)), query_slots, key_slots
 
 
 @triton.jit
@@ -135,7 +130,7 @@ def contrast_prepare(
         b = load_tile(b_ptr, group * n_positives + rows, is_valid, features, DIM)  # [BLOCK_M, BLOCK_D]
         b = _enter(table, key_slots, b, ids, no_bias, is_valid, normalize, DIM)
 
-        if tl.min(rows) < _padded(n_rows):  # Other ranks' positives have no query here.
+        if tl.min(rows) < padded_size(n_rows):  # Other ranks' positives have no query here.
             is_query = is_valid & (rows < n_rows)
             a = load_tile(a_ptr, group * n_rows + rows, is_query, features, DIM)
             a = _enter(table, query_slots, a, ids, no_bias, is_query, normalize, DIM)
@@ -225,7 +220,7 @@ def contrast_gradients(
     )
 
     along_queries = 0.0
-    if has_pairs & (tl.min(rows) < _padded(n_rows)):
+    if has_pairs & (tl.min(rows) < padded_size(n_rows)):
         queries = _table_rows(table_ptr, query_slots, rows >= 0, DIM, BLOCK_D)
         miss = tl.load(statistics_ptr + MISS * n_slots + query_slots)
         if both_ways:

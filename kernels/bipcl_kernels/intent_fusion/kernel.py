@@ -20,12 +20,12 @@ from ..launch import Launch, Launcher, Pointer, Workspace, empty_like, kernel
 from ..op import Gradients, Plan, Request
 from ..tiles import (
     LOG2_E,
-    ROW_UNIT,
     block_of,
     ceil_div,
     known_multiple,
     load_tile,
     matmul_options,
+    padded_size,
     split_loop,
     store_tile,
 )
@@ -79,7 +79,7 @@ def fusion_forward(
         row_max = new_max
     z = (acc / sum_exp[:, None]).to(x.dtype)
     store_tile(z_ptr, rows, is_row, features, DIM, z)
-    tl.store(lse_ptr + rows, row_max + tl.log2(sum_exp), rows < tl.cdiv(n_rows, ROW_UNIT) * ROW_UNIT)
+    tl.store(lse_ptr + rows, row_max + tl.log2(sum_exp), rows < padded_size(n_rows))
 
     # A wide W does not fit shared memory, so it goes by in column blocks, and slices of x and z are read back.
     COLUMNS: tl.constexpr = min(BLOCK_D, BLOCK_N)
@@ -149,7 +149,7 @@ def fusion_backward_rows(
     grad_z = grad_z.to(dtype)
     delta = tl.sum(grad_z.to(tl.float32) * load_tile(z_ptr, rows, is_row, features, DIM).to(tl.float32), 1)
     store_tile(total_grad_z_ptr, rows, is_row, features, DIM, grad_z)
-    tl.store(delta_ptr + rows, delta, rows < tl.cdiv(n_rows, ROW_UNIT) * ROW_UNIT)
+    tl.store(delta_ptr + rows, delta, rows < padded_size(n_rows))
 
     x = load_tile(x_ptr, rows, is_row, features, DIM)
     lse = tl.load(lse_ptr + rows, is_row, other=0.0)
@@ -194,7 +194,7 @@ def fusion_backward_weights(
     is_feature = features < DIM
     first = part * steps * BLOCK_N
     last = tl.minimum(first + steps * BLOCK_N, n_rows)
-    padded_last = tl.cdiv(last, ROW_UNIT) * ROW_UNIT
+    padded_last = padded_size(last)
     parts_ptr += part * DIM * (n_intents + 2 * DIM)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
 

@@ -13,7 +13,17 @@ from torch import Tensor
 
 from ... import tilings
 from ...launch import Launch, Launcher, kernel
-from ...tiles import LOG2_E, ROW_UNIT, ceil_div, known_multiple, load_tile, matmul_options, split_loop, store_tile
+from ...tiles import (
+    LOG2_E,
+    ROW_UNIT,
+    ceil_div,
+    known_multiple,
+    load_tile,
+    matmul_options,
+    padded_size,
+    split_loop,
+    store_tile,
+)
 from .logits import FLOAT16_LIFT, logit_gradients, may_match, own_block, softmax_step
 from .route import Route, Run, forward_names
 from .statistics import NO_LOGIT, finish_part
@@ -59,7 +69,7 @@ def softmax_forward(
     query_ids = tl.load(query_ids_ptr + slots, is_query, other=-1)
     scale = tl.load(scale_ptr) * LOG2_E
 
-    padded_keys = tl.cdiv(n_keys, ROW_UNIT) * ROW_UNIT
+    padded_keys = padded_size(n_keys)
     first_slot = (group ^ swaps_sides) * padded_keys
     keys_ptr += first_slot * DIM
     key_ids_ptr += first_slot
@@ -141,7 +151,7 @@ def softmax_backward(
     group, first_row = own_block(n_keys - first_key, BLOCK_M)
     first_row += first_key
     rows, features = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
-    key_slots, is_key = group * (tl.cdiv(n_keys, ROW_UNIT) * ROW_UNIT) + rows, rows < n_keys
+    key_slots, is_key = group * padded_size(n_keys) + rows, rows < n_keys
     keys = load_tile(keys_ptr, key_slots, is_key, features, DIM)  # [BLOCK_M, BLOCK_D]
     bias = tl.load(key_bias_ptr + key_slots, is_key, other=-float("inf"))
     key_ids = tl.load(key_ids_ptr + key_slots, is_key, other=-1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...launch import Launch, Launcher, Pointer, kernel
 from ...precision import cast
-from ...tiles import LOG2_E, ROW_UNIT, ceil_div, split_loop
+from ...tiles import LOG2_E, ROW_UNIT, ceil_div, padded_size, split_loop
 from ...tilings import padded_count
 from .logits import FLOAT16_LIFT, logit_gradients, may_match, own_block, softmax_step
 from .route import Route, Run, forward_names
@@ -66,7 +66,7 @@ def block_forward(
     group = batch * (1 + swaps_sides) + TRANSPOSED
     rows = first_row + tl.arange(0, BLOCK_M)
     query_ids = tl.load(query_ids_ptr + group * n_queries + block_query + rows, rows < query_count, other=-1)
-    first_slot = (group ^ swaps_sides) * (tl.cdiv(n_keys, ROW_UNIT) * ROW_UNIT) + block_key
+    first_slot = (group ^ swaps_sides) * padded_size(n_keys) + block_key
     scale, width = tl.load(scale_ptr) * LOG2_E, pitch * ROW_UNIT
 
     shift = tl.full([BLOCK_M], NO_LOGIT, tl.float32)
@@ -144,7 +144,7 @@ def block_backward(
     batch, first_row = own_block(key_count, BLOCK_M)
     group = batch * (1 + swaps_sides)
     rows = first_row + tl.arange(0, BLOCK_M)
-    key_slots = (group ^ swaps_sides) * (tl.cdiv(n_keys, ROW_UNIT) * ROW_UNIT) + block_key + rows
+    key_slots = (group ^ swaps_sides) * padded_size(n_keys) + block_key + rows
     is_key = rows < key_count
     bias = tl.load(key_bias_ptr + key_slots, is_key, other=-float("inf"))
     key_ids = tl.load(key_ids_ptr + key_slots, is_key, other=-1)
