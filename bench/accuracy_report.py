@@ -84,7 +84,7 @@ def protocols() -> Rows:
                 "best baseline": f"{means[baseline]:.4f}, {baseline}",
                 "best published": elsewhere,
                 "seeds": str(len(runs)),
-                "a run": f"{sum(run['seconds'] for run in runs) / len(runs):.0f} s",
+                "time per run": f"{sum(run['seconds'] for run in runs) / len(runs):.0f} s",
             }
         )
     return rows
@@ -93,10 +93,10 @@ def protocols() -> Rows:
 def passes() -> Rows:
     return [
         {
-            "generated log": data,
+            "synthetic log": data,
             "events": f"{run['events']:,}",
-            "graph and counts": f"{run['prepare_seconds']:.0f} s",
-            "with one pass": f"{run['seconds']:.0f} s",
+            "building the graph and counts": f"{run['prepare_seconds']:.0f} s",
+            "total with one epoch": f"{run['seconds']:.0f} s",
             "peak memory": f"{run['gib']:.1f} GiB",
         }
         for data, (run,) in protocol_runs("pass").items()
@@ -133,8 +133,8 @@ def against_peers() -> Rows:
         for run in peers(data, ("SASRec", "HSTU", "EASE")):
             best, curve = run["kept"], own_curve(data)
             ours = next((seconds for seconds, recall in curve if recall >= best["valid"]["recall@20"]), None)
-            passed = f"no: {max(recall for _, recall in curve):.4f}"
-            passed = f"by {ours:.0f} s ({best['seconds'] / ours:.0f}× sooner)" if ours else passed
+            passed = f"never; its best is {max(recall for _, recall in curve):.4f}"
+            passed = f"after {ours:.0f} s ({best['seconds'] / ours:.0f}× sooner)" if ours else passed
             rows.append(
                 {
                     "": f"{data}, {run['model']}",
@@ -142,7 +142,7 @@ def against_peers() -> Rows:
                     "test, seen kept": peer_cell(run["kept"]["test"], "recall@20"),
                     "test, seen removed": peer_cell(run["removed"]["test"], "recall@20"),
                     "best validation": f"{best['valid']['recall@20']:.4f} after {best['seconds']:.0f} s",
-                    "our network alone passes it": passed,
+                    "our network alone reaches that": passed,
                 }
             )
     return rows
