@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bipcl_kernels.dropout import ByteDropout, draw_bytes
+from bipcl_kernels.dropout import dropout
 
 
 class Linear(nn.Linear):
@@ -22,7 +22,4 @@ class Dropout(nn.Dropout):
     """On the CPU torch draws 64 bits for each element. This draws 8, so the rate is rounded to 256ths."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (x.is_cpu and self.training and self.p):
-            return super().forward(x)
-        dropout = ByteDropout(self.p)
-        return (x * dropout.kept(draw_bytes(x), x.dtype)).mul_(dropout.scale)
+        return dropout(x, self.p) if self.training else x

@@ -1,8 +1,11 @@
 """Dropout by one random byte for each element, where torch draws eight on the CPU. Rates are rounded to 256ths."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import backends
@@ -29,11 +32,23 @@ class ByteDropout(NamedTuple):
             return torch.zeros_like(draws, dtype=dtype)
         return torch.ge(draws, self.threshold, out=torch.empty_like(draws)).to(dtype)
 
+    def factors(self, draws: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.kept(draws, dtype).mul_(self.scale)
 
-def draw_bytes(x: Tensor) -> Tensor:
-    """A random byte for each element of x, from torch's generator."""
+
+def draw_bytes(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Random bytes on the device of x, from torch's generator."""
     if backends.on_gpu(x):
-        return torch.randint(DRAW_LEVELS, x.shape, dtype=torch.uint8, device=x.device)
+        return torch.randint(DRAW_LEVELS, shape, dtype=torch.uint8, device=x.device)
     # The CPU's generator takes as long for a byte as for eight.
-    words = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 7) // 8,), device=x.device)
-    return words.view(torch.uint8)[: x.numel()].view(x.shape)
+    count = math.prod(shape)
+    words = torch.randint(-(2**63), 2**63 - 1, ((count + 7) // 8,), device=x.device)
+    return words.view(torch.uint8)[:count].view(shape)
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Dropout in training. Off the CPU, torch's own is one kernel and the faster."""
+    if not (rate and x.is_cpu):
+        return F.dropout(x, rate)
+    by_bytes = ByteDropout(rate)
+    return (x * by_bytes.kept(draw_bytes(x, x.shape), x.dtype)).mul_(by_bytes.scale)

@@ -63,6 +63,12 @@ def store_tile(
     tl.store(base + rows.to(tl.int64)[:, None] * width + cols[None, :], tile.to(base.dtype.element_ty), mask)
 
 
+@triton.jit
+def dropout_factors(draws: tl.tensor, threshold: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """What `ByteDropout.factors` gives on the host."""
+    return tl.where(draws.to(tl.int32) >= threshold, scale, 0.0)
+
+
 def product_precision(x: Tensor) -> str:
     """fp32 is multiplied as six bfloat16 products of its parts, which is as exact as fp32 and uses tensor cores."""
     if x.dtype != torch.float32 or triton.knobs.runtime.interpret:

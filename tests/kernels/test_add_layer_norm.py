@@ -25,7 +25,7 @@ def test_matches_formula(target, dtype, shape, bias):
 def test_dropout_under_a_known_draw(target, monkeypatch, dtype, output):
     draws = torch.randint(256, (600, 16), dtype=torch.uint8)
     monkeypatch.setattr(
-        importlib.import_module("bipcl_kernels.add_layer_norm"), "draw_bytes", lambda x: draws.to(x.device)
+        importlib.import_module("bipcl_kernels.add_layer_norm"), "draw_bytes", lambda x, shape: draws.to(x.device)
     )
 
     def one_output(function, *inputs, **options):

@@ -58,6 +58,8 @@ IDS, Q = torch.arange(4), X.view(4, 2, 4)
         (lambda: bk.CsrGraph.from_edge_index(IDS.view(2, 2), 4, normalize="sym"), ValueError, "normalize must be"),
         (lambda: bk.propagate(WIDE, X, 1, mean=True), ValueError, "mean=True needs a square graph"),
         (lambda: bk.ragged_attention(X, X, X, IDS, 4), ValueError, r"q must have shape \[tokens, heads, e\]"),
+        (lambda: bk.ragged_attention(Q, Q, Q, IDS, 4, dropout=1.5), ValueError, "dropout"),
+        (lambda: bk.ragged_attention(Q, Q, Q, IDS, -4, dropout=0.5), ValueError, "max_length"),
         (lambda: bk.ragged_attention(Q, Q, Q, IDS + 1, 4), ValueError, "offsets must rise from 0"),
         (lambda: bk.ragged_attention(Q, Q, Q, 2 * IDS, 4), ValueError, "at most the number of tokens, which is 4"),
         (lambda: bk.ragged_attention(Q, Q, Q, IDS[::3], 2), ValueError, "has 3 tokens, but max_length is 2"),

@@ -13,7 +13,7 @@ from bipcl_kernels.intent_fusion.reference import intent_fusion
 from bipcl_kernels.linear_cross_entropy.reference import linear_cross_entropy
 from bipcl_kernels.nt_xent.reference import nt_xent
 from bipcl_kernels.propagate.reference import propagate
-from bipcl_kernels.ragged_attention.reference import ragged_attention
+from bipcl_kernels.ragged_attention.reference import ragged_attention, written_out
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 from bipcl_kernels.supervised_contrastive.reference import supervised_contrastive
 from tests.support.ops import HALVES, assert_matches, relative_error, results
@@ -39,6 +39,14 @@ def with_offsets(attention):
     return lambda q, k, v, **options: attention(
         q, k, v, torch.tensor([0, 3, 3, 33, 38], device=q.device), 30, **options
     )
+
+
+def with_lse(attention):
+    def joined(*inputs, **options):
+        out, lse = with_offsets(attention)(*inputs, **options)
+        return torch.cat([out, lse[..., None].to(out.dtype)], -1)
+
+    return joined
 
 
 def with_affine(norm):
@@ -68,6 +76,11 @@ OPS = {
     ),
     "wide rows": (bk.info_nce, info_nce, [(2, 6, 260), (2, 6, 260)]),
     "ragged_attention": (with_offsets(bk.ragged_attention), with_offsets(ragged_attention), [(40, 2, 8)] * 3),
+    "attention's lse": (
+        with_lse(partial(bk.ragged_attention, return_lse=True)),
+        with_lse(written_out),
+        [(40, 2, 8)] * 3,
+    ),
     "add_layer_norm": (with_affine(bk.add_layer_norm), with_affine(add_layer_norm), [(24, 16), (24, 16), (2, 16)]),
     "propagate": (fused_propagate, lambda x: propagate(MATRIX.to(x), x, 2, ROWS), [(24, 16)]),
 }

@@ -20,7 +20,12 @@ from tests.kernels.test_every_op import with_offsets
 from tests.support.ops import assert_matches, moved, relative_error, results
 
 FULL_ROWS = {"offsets": torch.tensor([0, 20, 40]), "max_length": 20}
-written_out = partial(attention_reference.ragged_attention, attend=attention_reference.attention)
+
+
+def written_out(*inputs, **options):
+    return attention_reference.written_out(*inputs, **options)[0]
+
+
 OPS = ALL_OPS | {
     "ragged_attention": (with_offsets(bk.ragged_attention), with_offsets(written_out), [(40, 2, 8)] * 3),
     "full rows": (

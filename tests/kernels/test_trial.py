@@ -160,6 +160,7 @@ def test_right_kernels_pass_and_the_trial_runs_the_binaries_that_the_call_runs(l
         lambda x, ids: bk.intent_fusion(x, x[:1].T, x[:4])[0],
         lambda x, ids: bk.add_layer_norm(x, x, x[0].float(), dropout=0.1)[0],
         lambda x, ids: bk.ragged_attention(*[x[:, None]] * 3, ids[::5].int(), 99, causal=True),
+        lambda x, ids: bk.ragged_attention(*[x[:, None]] * 3, ids[::5], 9, dropout=0.5, return_lse=True)[1],
     ],
 )
 def test_options_are_tried_too(launches, call):

@@ -30,6 +30,8 @@ def calls(dtype, dim, every_variant=False):
         return
     yield lambda **backend: bk.ragged_attention(heads, heads, heads, ids, 200, **backend)
     yield lambda **backend: bk.ragged_attention(heads, heads, heads, ids, 20, **backend)
+    yield lambda **backend: bk.ragged_attention(heads, heads, heads, ids, 200, causal=True, dropout=0.2, **backend)
+    yield lambda **backend: bk.ragged_attention(heads, heads, heads, ids, 20, dropout=0.2, **backend)
     yield lambda **backend: bk.ragged_attention(
         *[leaf(ROWS, 4, min(dim // 4, 128))] * 3, ids, 20, causal=True, **backend
     )

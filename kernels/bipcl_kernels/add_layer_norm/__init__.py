@@ -48,7 +48,7 @@ def add_layer_norm(
         check_tensor("residual", residual, FLOATS, x.device)
         dtype = torch.promote_types(x.dtype, residual.dtype)
         x, residual = x.to(dtype), residual.to(dtype)
-    draws = draw_bytes(x) if dropout and isinstance(x, Tensor) else None
+    draws = draw_bytes(x, x.shape) if dropout and isinstance(x, Tensor) else None
     return OP(Inputs(x, residual, weight, bias, draws), Options(dropout, eps, backend))
 
 
@@ -103,8 +103,7 @@ class AddLayerNormOp(KernelOp):
 
     def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
         x, residual, weight, bias, draws = inputs
-        dropout = ByteDropout(options.dropout)
-        factors = None if draws is None else dropout.kept(draws, x.dtype) * dropout.scale
+        factors = None if draws is None else ByteDropout(options.dropout).factors(draws, x.dtype)
         return reference.add_layer_norm(x, residual, weight, bias, eps=options.eps, factors=factors)
 
     def differentiate_formula(

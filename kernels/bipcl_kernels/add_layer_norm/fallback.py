@@ -49,6 +49,5 @@ class FallbackPlan(Plan):
         return grad_x, grad_residual, grad_weight, grad_bias, None
 
     def _weights(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        return cast(inputs.weight, self.weight_dtype), None if inputs.bias is None else cast(
-            inputs.bias, self.weight_dtype
-        )
+        bias = None if inputs.bias is None else cast(inputs.bias, self.weight_dtype)
+        return cast(inputs.weight, self.weight_dtype), bias

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..dropout import ByteDropout
 from ..launch import Launch, Launcher, Pointer, empty_like, kernel, pointers_to
 from ..op import Gradients, Plan, Request
-from ..tiles import block_of, ceil_div, load_tile, processor_count, row_options, store_tile
+from ..tiles import block_of, ceil_div, dropout_factors, load_tile, processor_count, row_options, store_tile
 from .inputs import Inputs, Options
 
 PROGRAMS_PER_PROCESSOR = 4
@@ -32,8 +32,8 @@ def _dropout(
     DIM: tl.constexpr,
 ) -> tl.tensor:
     if draws_ptr is not None:
-        draws = load_tile(draws_ptr, rows, is_row, tl.arange(0, x.shape[1]), DIM).to(tl.int32)
-        x *= tl.where(draws >= threshold, scale, 0.0)
+        draws = load_tile(draws_ptr, rows, is_row, tl.arange(0, x.shape[1]), DIM)
+        x *= dropout_factors(draws, threshold, scale)
     return x
 
 

@@ -1,16 +1,20 @@
 """Self-attention within each of many short sequences that lie end to end."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .. import trial
 from ..backends import Slower, triton_row_obstacle, trusted_kernel_plan
-from ..checks import INDICES, check_count, check_floats, check_shape, check_tensor
+from ..checks import INDICES, check_count, check_floats, check_number, check_shape, check_tensor
+from ..dropout import DRAW_LEVELS, draw_bytes
 from ..op import Plan, Request
+from ..precision import LOG2_E, sum_dtype
 from ..trial import KernelOp
-from . import reference
+from .buckets import MIN_DENSE_LENGTH
 from .fallback import fallback_plan
-from .inputs import Inputs, Options
+from .inputs import Inputs, Options, by_formula
 
 SHORT = 32
 """Up to this `max_length`, the kernels take small tiles."""
@@ -24,9 +28,11 @@ def ragged_attention(
     max_length: int,
     *,
     causal: bool = False,
+    dropout: float = 0.0,
+    return_lse: bool = False,
     backend: str | None = None,
-) -> Tensor:
-    """Returns `softmax(q kᵀ / √e) v` for each sequence and head, in the shape of q.
+) -> Any:
+    """Returns `dropout(softmax(q kᵀ / √e)) v` for each sequence and head, in the shape of q.
 
     Args:
         q, k, v: [tokens, heads, e]. They may be slices of one projection.
@@ -34,9 +40,19 @@ def ragged_attention(
             may be empty. Tokens past the last offset are filler: their result and gradients are 0, whatever they hold.
         max_length: no sequence is longer.
         causal: whether a token sees only itself and those before it.
+        dropout: the share of the attention weights that is dropped, rounded to 256ths. Pass 0 outside training. The
+            draw takes `max_length` bytes for each token and head.
+        return_lse: whether to return a pair: the result, and the log-sum-exp of each query's scores, [tokens, heads]
+            in fp32 (fp64 for fp64 inputs). It has a gradient, and serves to merge the result with that of other keys.
         backend: "torch", "triton", or None for the fastest that can run.
     """
-    return OP(Inputs(q, k, v, offsets), Options(max_length, causal, backend))
+    draws = _draw(q, check_count("max_length", max_length, 0)) if dropout and isinstance(q, Tensor) else None
+    out, lse = OP(Inputs(q, k, v, offsets, draws), Options(max_length, causal, dropout, return_lse, backend))
+    return (out, lse.T / LOG2_E) if return_lse else out
+
+
+def _draw(q: Tensor, max_length: int) -> Tensor:
+    return draw_bytes(q, (*q.shape[:2], max(max_length, MIN_DENSE_LENGTH)))
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
@@ -52,10 +68,11 @@ class RaggedAttention(KernelOp):
     inputs_type = Inputs
     options_type = Options
     autocast = ("q", "k", "v")
+    n_outputs = 2
     first_saved = 0
 
     def check(self, inputs: Inputs, options: Options) -> Options:
-        q, k, v, offsets = inputs
+        q, k, v, offsets, _ = inputs
         check_floats(q=q, k=k, v=v)
         if q.ndim != 3 or q.shape[1] == 0 or q.shape[2] == 0:
             raise ValueError(f"q must have shape [tokens, heads, e] with heads, e ≥ 1, got {list(q.shape)}")
@@ -64,16 +81,18 @@ class RaggedAttention(KernelOp):
         check_tensor("offsets", offsets, INDICES, q.device)
         if offsets.ndim != 1 or offsets.shape[0] == 0:
             raise ValueError(f"offsets must have shape [B + 1], got {list(offsets.shape)}")
-        return Options(check_count("max_length", options.max_length, 0), bool(options.causal), options.backend)
+        max_length = check_count("max_length", options.max_length, 0)
+        dropout = check_number("dropout", options.dropout, most=1)
+        return Options(max_length, bool(options.causal), dropout, bool(options.return_lse), options.backend)
 
     def make_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         plan = trusted_kernel_plan(self, _triton_obstacle, inputs, options, request)
         return plan or fallback_plan(inputs, options, request)
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:
-        """The result, and each head's log-sum-exps."""
+        """The result, and each head's log-sum-exps in base 2."""
         q = inputs.q
-        return [q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)]
+        return [q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=sum_dtype(q))]
 
     def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         from .kernel import KernelPlan
@@ -87,11 +106,12 @@ class RaggedAttention(KernelOp):
         longest = SHORT if options.max_length <= SHORT else trial.STREAMED_ROWS // 3
         offsets = torch.tensor([0, 3, 1, 0, longest, 9, 20]).cumsum(0)
         q, k, v = torch.randn(3, int(offsets[-1]) + 5, 2, inputs.q.shape[2], generator=generator)
-        return Inputs(q, k, v, offsets), options._replace(max_length=longest)
+        draws = torch.randint(DRAW_LEVELS, (*q.shape[:2], longest), generator=generator)
+        dropout = 0.0 if inputs.draws is None else 0.25
+        return Inputs(q, k, v, offsets, draws), options._replace(max_length=longest, dropout=dropout, return_lse=True)
 
-    def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor]:
-        longest = max(options.max_length, 1)
-        return (reference.ragged_attention(*inputs, longest, causal=options.causal, attend=reference.attention),)
+    def formula(self, inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+        return by_formula(inputs, options)
 
 
 OP = RaggedAttention()

@@ -1,14 +1,12 @@
-"""Attention for longer sequences on the CPU: torch's own tiled kernel, on buckets of nearly equal lengths."""
+"""Lays packed tokens out as dense batches [sequences, heads, length, ...] of nearly equal lengths, and back."""
 
 import bisect
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from .. import compat
 
 SHORTEST_SHARE = 0.8
 """A bucket's sequences are at least this share of its longest."""
@@ -22,44 +20,27 @@ class Bucket(NamedTuple):
     is_real: Tensor
 
 
-class Attended(NamedTuple):
-    """A dense batch [sequences, heads, length, e], with what its backward pass needs."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    out: Tensor
-    logsumexp: Tensor | None
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None) -> Attended:
-    return Attended(q, k, v, *compat.attention_forward(q, k, v, is_causal=causal, attn_mask=mask))
-
-
-def _attend_backward(attended: Attended, grad_out: Tensor, causal: bool, mask: Tensor | None) -> Sequence[Tensor]:
-    return compat.attention_backward(grad_out, *attended, dropout_p=0.0, is_causal=causal, attn_mask=mask)
-
-
 def _by_token(dense: Tensor) -> Tensor:
     return dense.transpose(1, 2).flatten(0, 1)
 
 
 class FullRows:
-    """Sequences of one length that fill all tokens are a dense batch as they lie."""
+    """Sequences of one length that fill all tokens are one dense batch as they lie."""
 
-    def __init__(self, length: int, causal: bool) -> None:
-        self.length, self.causal = length, causal
+    def __init__(self, length: int) -> None:
+        self.length = length
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Attended]]:
-        attended = _attend(self._dense(q), self._dense(k), self._dense(v), self.causal, None)
-        return _by_token(attended.out).data, [attended]  # Autograd restricts outputs that are views; `data` is none.
+    def masks(self, dtype: torch.dtype) -> list[Tensor | None]:
+        return [None]
 
-    def backward(self, kept: Sequence[Attended], grad_out: Tensor) -> list[Tensor]:
-        return [_by_token(x) for x in _attend_backward(kept[0], self._dense(grad_out), self.causal, None)]
+    def pad(self, x: Tensor) -> list[Tensor]:
+        x = x if x.stride(-1) == 1 else x.contiguous()
+        return [x.unflatten(0, (-1, self.length)).transpose(1, 2)]
 
-    def _dense(self, x: Tensor) -> Tensor:
-        x = x if x.stride(2) == 1 else x.contiguous()
-        return x.unflatten(0, (-1, self.length)).transpose(1, 2)
+    pad_with_zeros = pad
+
+    def unpad(self, parts: Sequence[Tensor]) -> Tensor:
+        return _by_token(parts[0]).data  # Autograd restricts outputs that are views; `data` is none.
 
 
 class Buckets:
@@ -73,32 +54,28 @@ class Buckets:
         self.places = tokens.new_full((n_tokens,), len(tokens))
         self.places[tokens[real_places]] = real_places
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Attended]]:
-        padded = zip(self.buckets, self._pad(q), self._pad(k), self._pad(v), strict=True)
-        kept = [_attend(q, k, v, self.causal, self._mask(bucket, q)) for bucket, q, k, v in padded]
-        return self._unpad([attended.out for attended in kept]), kept
+    def masks(self, dtype: torch.dtype) -> list[Tensor | None]:
+        """For each bucket, what hides its padding from the real queries. Causal ones never see it."""
+        return [
+            None if self.causal or is_real.all() else torch.where(is_real, 0.0, -math.inf).to(dtype)[:, None, None]
+            for _, is_real in self.buckets
+        ]
 
-    def backward(self, kept: Sequence[Attended], grad_out: Tensor) -> list[Tensor]:
-        found = []
-        for bucket, attended, incoming in zip(self.buckets, kept, self._pad(grad_out), strict=True):
-            incoming *= bucket.is_real[:, None, :, None].to(incoming.dtype)
-            found.append(_attend_backward(attended, incoming, self.causal, self._mask(bucket, incoming)))
-        return [self._unpad(parts) for parts in zip(*found, strict=True)]
-
-    def _mask(self, bucket: Bucket, like: Tensor) -> Tensor | None:
-        if self.causal or bucket.is_real.all():  # No real query sees the padding.
-            return None
-        return torch.where(bucket.is_real, 0.0, -math.inf).to(like.dtype)[:, None, None]
-
-    def _pad(self, x: Tensor) -> list[Any]:
-        """From [tokens, heads, e] to [sequences, heads, length, e] for each bucket."""
+    def pad(self, x: Tensor) -> list[Tensor]:
+        """From [tokens, heads, ...] to a batch for each bucket."""
         rows = x.flatten(1)
         return [
             rows.index_select(0, tokens.flatten()).view(*tokens.shape, *x.shape[1:]).transpose(1, 2)
             for tokens, _ in self.buckets
         ]
 
-    def _unpad(self, parts: Sequence[Tensor]) -> Tensor:
+    def pad_with_zeros(self, x: Tensor) -> list[Tensor]:
+        parts = self.pad(x)
+        for bucket, part in zip(self.buckets, parts, strict=True):
+            _by_token(part).index_fill_(0, (~bucket.is_real).flatten().nonzero()[:, 0], 0)
+        return parts
+
+    def unpad(self, parts: Sequence[Tensor]) -> Tensor:
         rows = [_by_token(part) for part in parts]
         return torch.cat([*rows, torch.zeros_like(rows[0][:1])]).index_select(0, self.places)
 

@@ -1,4 +1,4 @@
-"""Ragged attention in Triton: out = softmax(q kᵀ / √e) v within each sequence, for q, k, v [tokens, heads, e].
+"""Ragged attention in Triton: out = dropout(softmax(q kᵀ / √e)) v within each sequence, for q, k, v [tokens, heads, e].
 
 Programs share out the tokens, not the sequences. A block of tokens may hold many short sequences or part of a long
 one, so tiles are full whatever the lengths, and the grid does not depend on them. Nothing uses atomics, so results
@@ -14,10 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import backends, tilings
-from ..launch import Launch, Launcher, Pointer, empty_like, kernel, pointers_to
+from ..dropout import ByteDropout
+from ..launch import Launch, Launcher, Pointer, empty_like, kernel, null, pointers_to
 from ..op import Gradients, Plan, Request
-from ..tiles import LOG2_E, ceil_div, known_multiple, matmul_options
-from .inputs import Inputs, Options, check_offsets
+from ..tiles import LOG2_E, ceil_div, dropout_factors, if_given, known_multiple, matmul_options
+from .inputs import Inputs, Options, check_offsets, incoming_gradients
 
 GRADIENTS = ("grad_q", "grad_k", "grad_v")
 
@@ -63,12 +64,22 @@ def _store_head(base: tl.tensor, tokens: tl.tensor, mask: tl.tensor, tile: tl.te
     tl.store(pointers, tile.to(base.dtype.element_ty), is_inside)
 
 
+@triton.jit
+def _load_draws(
+    draws_ptr: tl.tensor, queries: tl.tensor, places: tl.tensor, mask: tl.tensor, n_places: tl.tensor
+) -> tl.tensor:
+    """This program's head's bytes for a tile of pairs. A key is named by its place in its sequence."""
+    rows = queries.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    return tl.load(draws_ptr + rows * n_places + places, mask & (places >= 0) & (places < n_places), other=0)
+
+
 @kernel
 def attention_forward(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    draws_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     n_tokens: tl.int32,
@@ -76,6 +87,9 @@ def attention_forward(
     search_steps: tl.int32,
     stride: tl.int32,
     scale: tl.float32,
+    n_places: tl.int32,
+    threshold: tl.int32,
+    keep_scale: tl.float32,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -104,6 +118,9 @@ def attention_forward(
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
         sum_exp = sum_exp * decay + tl.sum(weights, 1)
+        if draws_ptr is not None:
+            draws = _load_draws(draws_ptr, tokens[:, None], keys[None, :] - start[:, None], may_attend, n_places)
+            weights *= dropout_factors(draws, threshold, keep_scale)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision=PRECISION)
         row_max = new_max
 
@@ -119,18 +136,21 @@ def _load_queries(
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     grad_out_ptr: tl.tensor,
+    grad_lse_ptr: tl.tensor,
+    head_start: tl.tensor,
     tokens: tl.tensor,
     mask: tl.tensor,
     stride: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """q, the result's gradient, the log-sum-exp, and Σ result ⊙ its gradient, which softmax's backward subtracts."""
+    """q, the result's gradient, the log-sum-exp, and what softmax's backward subtracts from a weight's gradient."""
     out = _load_head(out_ptr, tokens, mask, tl.num_programs(1) * DIM, DIM, BLOCK_D)
     grad_out = _load_head(grad_out_ptr, tokens, mask, tl.num_programs(1) * DIM, DIM, BLOCK_D)
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
+    delta -= LOG2_E * tl.load(grad_lse_ptr + head_start + tokens, if_given(grad_lse_ptr, mask), other=0.0)
     q = _load_head(q_ptr, tokens, mask, stride, DIM, BLOCK_D)
-    return q, grad_out, tl.load(lse_ptr + tokens, mask, other=0.0), delta
+    return q, grad_out, tl.load(lse_ptr + head_start + tokens, mask, other=0.0), delta
 
 
 @kernel
@@ -139,9 +159,11 @@ def attention_backward(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    draws_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     grad_out_ptr: tl.tensor,
+    grad_lse_ptr: tl.tensor,
     grad_q_ptr: tl.tensor,
     grad_k_ptr: tl.tensor,
     grad_v_ptr: tl.tensor,
@@ -150,6 +172,9 @@ def attention_backward(
     search_steps: tl.int32,
     stride: tl.int32,
     scale: tl.float32,
+    n_places: tl.int32,
+    threshold: tl.int32,
+    keep_scale: tl.float32,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -161,14 +186,14 @@ def attention_backward(
     tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     start, stop = _sequence_of(offsets_ptr, tokens, n_tokens, n_sequences, search_steps)
     is_real, is_token = start < stop, tokens < n_tokens
-    lse_ptr += tl.program_id(1).to(tl.int64) * n_tokens
+    head_start = tl.program_id(1).to(tl.int64) * n_tokens  # Among the log-sum-exps.
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
 
     if tl.program_id(2) == 0:
         if CAUSAL:
             stop = tl.minimum(stop, tokens + 1)
         q, grad_out, lse, delta = _load_queries(
-            q_ptr, out_ptr, lse_ptr, grad_out_ptr, tokens, is_real, stride, DIM, BLOCK_D
+            q_ptr, out_ptr, lse_ptr, grad_out_ptr, grad_lse_ptr, head_start, tokens, is_real, stride, DIM, BLOCK_D
         )
         last = tl.max(stop)
         for first in range(tl.min(start), last, BLOCK_N):
@@ -178,10 +203,14 @@ def attention_backward(
             may_attend = (start[:, None] <= keys[None, :]) & (keys[None, :] < stop[:, None])
             weights = tl.exp2(tl.dot(q, tl.trans(k), input_precision=PRECISION) * (scale * LOG2_E) - lse[:, None])
             grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)  # [BLOCK_M, BLOCK_N]
+            if draws_ptr is not None:
+                draws = _load_draws(draws_ptr, tokens[:, None], keys[None, :] - start[:, None], may_attend, n_places)
+                grad_weights *= dropout_factors(draws, threshold, keep_scale)
             grad_scores = tl.where(may_attend, weights * (grad_weights - delta[:, None]), 0.0)
             acc = tl.dot(grad_scores.to(k.dtype), k, acc, input_precision=PRECISION)
         _store_head(grad_q_ptr, tokens, is_token, tl.where(is_real[:, None], acc * scale, 0.0), DIM)
     else:
+        places = tokens - start
         if CAUSAL:
             start = tl.maximum(start, tokens)
         own_k = _load_head(k_ptr, tokens, is_real, stride, DIM, BLOCK_D)  # [BLOCK_M, BLOCK_D]
@@ -190,14 +219,19 @@ def attention_backward(
         last_query = tl.max(stop)
         for first_query in range(tl.min(start), last_query, BLOCK_N):
             queries = first_query + tl.arange(0, BLOCK_N)
+            is_query = queries < last_query
             their_q, their_grad_out, their_lse, their_delta = _load_queries(
-                q_ptr, out_ptr, lse_ptr, grad_out_ptr, queries, queries < last_query, stride, DIM, BLOCK_D
+                q_ptr, out_ptr, lse_ptr, grad_out_ptr, grad_lse_ptr, head_start, queries, is_query, stride, DIM, BLOCK_D
             )
             is_seen = (start[:, None] <= queries[None, :]) & (queries[None, :] < stop[:, None])
             scores = tl.dot(own_k, tl.trans(their_q), input_precision=PRECISION) * (scale * LOG2_E)
             shares = tl.where(is_seen, tl.exp2(scores - their_lse[None, :]), 0.0)  # [BLOCK_M, BLOCK_N]
-            grad_v = tl.dot(shares.to(own_v.dtype), their_grad_out, grad_v, input_precision=PRECISION)
-            grad_shares = tl.dot(own_v, tl.trans(their_grad_out), input_precision=PRECISION)
+            factors = 1.0
+            if draws_ptr is not None:
+                their_draws = _load_draws(draws_ptr, queries[None, :], places[:, None], is_seen, n_places)
+                factors = dropout_factors(their_draws, threshold, keep_scale)
+            grad_v = tl.dot((shares * factors).to(own_v.dtype), their_grad_out, grad_v, input_precision=PRECISION)
+            grad_shares = tl.dot(own_v, tl.trans(their_grad_out), input_precision=PRECISION) * factors
             grad_products = shares * (grad_shares - their_delta[None, :])
             acc = tl.dot(grad_products.to(own_k.dtype), their_q, acc, input_precision=PRECISION)
         _store_head(grad_k_ptr, tokens, is_token, tl.where(is_real[:, None], acc * scale, 0.0), DIM)
@@ -208,7 +242,7 @@ class KernelPlan(Plan):
     def __init__(self, inputs: Inputs, options: Options, request: Request, is_short: bool) -> None:
         q = inputs.q
         self.n_tokens, self.heads, self.dim = q.shape
-        self.device, self.max_length = q.device, options.max_length
+        self.device, self.options = q.device, options
         self.host_checks_offsets = not backends.on_gpu(q)
         self.is_training = bool(request.needs_gradient)
         tiling = tilings.choose("short_attention" if is_short else "attention", q)
@@ -218,12 +252,17 @@ class KernelPlan(Plan):
             name: Pointer(name, q.dtype) for name in ("out", "grad_out", *GRADIENTS)
         }
         self.arguments = matmul_options(q, tiling) | {f"{name}_ptr": pointer for name, pointer in pointers.items()}
+        dropout = ByteDropout(options.dropout)
         self.arguments |= {
             "lse_ptr": Pointer("lse", torch.float32),
+            "grad_lse_ptr": Pointer("grad_lse", torch.float32) if options.return_lse else null(torch.float32),
             "n_tokens": self.n_tokens,
             "n_sequences": n_sequences,
             "search_steps": n_sequences.bit_length(),
             "scale": self.dim**-0.5,
+            "n_places": 0 if inputs.draws is None else inputs.draws.shape[2],
+            "threshold": dropout.threshold,
+            "keep_scale": dropout.scale,
             "CAUSAL": options.causal,
         }
         self.launchers: dict[tuple[Any, ...], tuple[Launcher, Launcher]] = {}
@@ -243,21 +282,21 @@ class KernelPlan(Plan):
             names = (*Inputs._fields, "out", "lse")
             self.launchers[strides] = (
                 Launcher(self.device, names, [forward], strided, upcoming=[backward] * self.is_training),
-                Launcher(self.device, (*names, "grad_out", *GRADIENTS), [backward], strided),
+                Launcher(self.device, (*names, "grad_out", "grad_lse", *GRADIENTS), [backward], strided),
             )
         return self.launchers[strides]
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         if self.host_checks_offsets:
-            check_offsets(inputs.offsets, self.n_tokens, self.max_length)
+            check_offsets(inputs.offsets, self.n_tokens, self.options.max_length)
         out = empty_like(inputs.q)
         lse = torch.empty(size=(self.heads, self.n_tokens), dtype=torch.float32, device=self.device)
         launch, _ = self._launchers_for(inputs)
         launch(*inputs, out, lse)
         return out, lse
 
-    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Gradients:
+    def backward(self, inputs: Inputs, saved: Sequence[Tensor], grad_outputs: Sequence[Any]) -> Gradients:
         gradients = empty_like(inputs.q), empty_like(inputs.k), empty_like(inputs.v)
         _, launch = self._launchers_for(inputs)
-        launch(*inputs, *saved, *grad_outputs, *gradients)
-        return *gradients, None
+        launch(*inputs, *saved, *incoming_gradients(inputs, self.options, grad_outputs), *gradients)
+        return *gradients, None, None

@@ -5,6 +5,7 @@ The (query, key) pairs are the entries of one block-diagonal sparse matrix: a sa
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,17 @@ from torch import Tensor
 from ..precision import LOG2_E, SAFE_EXPONENT
 from ..propagate.fallback import hop
 from ..propagate.graph import CsrGraph
+
+
+class Kept(NamedTuple):
+    """What backward needs."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    weights: Tensor
+    dropped: Tensor
+    """The weights after dropout."""
 
 
 class Pairs:
@@ -30,6 +42,7 @@ class Pairs:
         keys = (starts - firsts).index_select(0, queries) + torch.arange(n_pairs, dtype=torch.int32, device="cpu")
         mirrors = (firsts - starts).index_select(0, keys) + queries
         self.is_future = keys > queries if causal else None
+        self.starts = starts
 
         # Every head repeats that pattern.
         head = torch.arange(heads, dtype=torch.int32, device="cpu")[:, None]
@@ -39,23 +52,41 @@ class Pairs:
         self.keys = (keys + head * n_tokens).flatten()
         self.mirrors = (mirrors + head * n_pairs).flatten()
 
-    def weights(self, q: Tensor, k: Tensor) -> Tensor:
-        """Each pair's share of its query's attention."""
+    def softmax(self, q: Tensor, k: Tensor, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+        """Each pair's share of its query's attention, and each query's log-sum-exp in base 2."""
         weights = self._dots(q, k, q.shape[1] ** -0.5 * LOG2_E)
         lowest, highest = map(float, weights.aminmax())
         if self.is_future is not None:
             weights.view(-1, len(self.is_future)).add_(torch.where(self.is_future, -math.inf, 0.0))
+        shifts: Tensor | float = 0.0
         if not -SAFE_EXPONENT <= lowest <= highest <= SAFE_EXPONENT:
-            weights -= self._per_query(weights, "max")
-        return weights.div_(self._per_query(weights.exp2_(), "sum"))
+            shifts = self._by_query(weights, "max")
+            weights -= self._by_pair(shifts)
+        sum_exp = self._by_query(weights.exp2_(), "sum")
+        lse = (sum_exp.log2() + shifts).masked_fill_(sum_exp == 0, 0) if with_lse else None
+        return weights.div_(self._by_pair(sum_exp)), lse
 
-    def backward(self, q: Tensor, k: Tensor, v: Tensor, weights: Tensor, grad_out: Tensor) -> list[Tensor]:
-        grad_scores = self._dots(grad_out, v, q.shape[1] ** -0.5).mul_(weights)
-        grad_scores.addcmul_(weights, self._per_query(grad_scores, "sum"), value=-1)
+    def own_draws(self, draws: Tensor) -> Tensor:
+        """Each pair's byte, from the op's [tokens, heads, places]."""
+        _, heads, width = draws.shape
+        queries, keys = (x[: len(x) // heads] for x in (self.queries, self.keys))  # The first head's.
+        places = keys - self.starts.index_select(0, queries)
+        first_head = queries.long() * (heads * width) + places
+        positions = first_head + torch.arange(heads, device="cpu")[:, None] * width
+        return draws.flatten().index_select(0, positions.flatten())
+
+    def backward(self, kept: Kept, grad_out: Tensor, grad_lse: Tensor | None) -> list[Tensor]:
+        q, k, v, weights, dropped = kept
+        scale = q.shape[1] ** -0.5
+        grad_scores = self._dots(grad_out, v, scale).mul_(dropped)
+        delta = self._by_query(grad_scores, "sum")
+        if grad_lse is not None:
+            delta -= scale * LOG2_E * grad_lse
+        grad_scores.addcmul_(weights, self._by_pair(delta), value=-1)
         return [
             self.mix(grad_scores, k),
             self.mix(grad_scores.index_select(0, self.mirrors), q),
-            self.mix(weights.index_select(0, self.mirrors), grad_out),
+            self.mix(dropped.index_select(0, self.mirrors), grad_out),
         ]
 
     def _matrix(self, values: Tensor) -> CsrGraph:
@@ -71,6 +102,10 @@ class Pairs:
     def mix(self, weights: Tensor, rows: Tensor) -> Tensor:
         return hop(self._matrix(weights), rows)
 
-    def _per_query(self, values: Tensor, reduction: str) -> Tensor:
-        """For each pair, the reduction of the values of its query's pairs."""
-        return torch.segment_reduce(values, reduction, offsets=self.offsets, unsafe=True).index_select(0, self.queries)
+    def _by_query(self, values: Tensor, reduction: str) -> Tensor:
+        """Reduces the values of each query's pairs."""
+        return torch.segment_reduce(values, reduction, offsets=self.offsets, unsafe=True)
+
+    def _by_pair(self, values: Tensor) -> Tensor:
+        """Each pair gets its query's value."""
+        return values.index_select(0, self.queries)
