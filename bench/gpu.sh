@@ -28,7 +28,8 @@ part() {
     local seconds=$(($1 * slowness))
     shift
     echo "== $*"
-    timeout --kill-after 1 "$seconds" "$@" 2>&1 || { echo "== FAILED with status $?"; failed=1; }
+    # An interrupt, unlike the default signal, lets `bipcl bench` print the rows that it has measured.
+    timeout --signal INT --kill-after 1 "$seconds" "$@" 2>&1 || { echo "== FAILED with status $?"; failed=1; }
 }
 
 # Compiling takes longer than measuring, so all benchmarks first run side by side, only to fill the compilers' caches.

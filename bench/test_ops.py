@@ -23,6 +23,8 @@ CONTENDERS = [
     "attention",
     "padded",
     "torch CSR",
+    "CSR, kept transpose",
+    "CSR, chosen rows",
     "torch chunked",
     "Inf-CL",
     "cut-cross-entropy",

@@ -20,10 +20,14 @@ class ProgressBar:
         self.done += count
         self.bar.update(count)
 
+    def show(self, status: str) -> None:
+        """Says beside the bar what is being done now. It prints no line."""
+        self.bar.set_postfix_str(status)
+
     def report(self, total: int, status: str) -> None:
         """As a line, it is shown only if the work done has doubled since the last."""
         self.bar.total = total
-        self.bar.set_postfix_str(status)
+        self.show(status)
         if self.done >= 2 * self.last_printed:
             self.last_printed = self.done
             self._print(f"{self.title}, {self.unit} {self.done:,}: {status}")

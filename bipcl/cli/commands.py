@@ -119,9 +119,17 @@ def export(arguments: Namespace) -> None:
 def bench(arguments: Namespace) -> None:
     from ..tools.bench import suite
 
-    suite.run(
-        arguments.names, arguments.model, arguments.data, choose_device(arguments.device), arguments.full, arguments.out
+    request = suite.Request(
+        names=arguments.names,
+        device=choose_device(arguments.device),
+        size=arguments.size,
+        dtypes=arguments.dtype,
+        compiled=arguments.compile or arguments.full,
+        full=arguments.full,
+        model=arguments.model,
+        data=arguments.data,
     )
+    suite.run(request, arguments.out)
 
 
 def doctor(arguments: Namespace) -> None:

@@ -4,9 +4,12 @@ import argparse
 import csv
 import io
 import json
+import textwrap
 from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 from typing import Any
+
+from ..tools.bench.sizes import SIZE_NAMES, describe_sizes
 
 READING_PREFIX = "read_"
 
@@ -142,6 +145,23 @@ def _plot(parser: ArgumentParser) -> None:
 def _bench(parser: ArgumentParser) -> None:
     """Time the ops and the training step against their rivals, on this machine."""
     parser.add_argument("names", metavar="NAME", nargs="*", help="an op, or `step` (default: all)")
+    parser.add_argument(
+        "--size",
+        metavar="NAME=VALUE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="your own sizes, as in n=1024,4096 d=256; each op's names are listed below",
+    )
+    parser.add_argument(
+        "--dtype",
+        metavar="DTYPE",
+        nargs="+",
+        choices=["float32", "bfloat16", "float16"],
+        default=[],
+        help="the ops' dtypes: %(choices)s (default: float32, and bfloat16 where it is fast)",
+    )
+    parser.add_argument("--compile", action="store_true", help="add torch.compile as a rival")
     parser.add_argument("--full", action="store_true", help="add the large sizes, and torch.compile as a rival")
     parser.add_argument(
         "--data",
@@ -152,6 +172,9 @@ def _bench(parser: ArgumentParser) -> None:
     parser.add_argument("--model", default="bipcl", help="for `step`: bipcl (default) or dsie")
     parser.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
     _add_device(parser)
+    ops = (textwrap.fill(f"  {op:24}{describe_sizes(op)}", width=110, subsequent_indent=" " * 26) for op in SIZE_NAMES)
+    parser.epilog = "\n".join(["the ops and their sizes, with the defaults:", *ops])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 def _doctor(parser: ArgumentParser) -> None:

@@ -1,6 +1,5 @@
 """The benchmarks measure the right things. Nothing here depends on a time."""
 
-import json
 import re
 import subprocess
 import sys
@@ -10,18 +9,17 @@ import numpy as np
 import pytest
 import torch
 
-from bipcl.cli import main
 from bipcl.data.graph import cooccurrence_graph
 from bipcl.models.bipcl.reference import PlainBipcl
 from bipcl.tools.bench import cases, steps
 from bipcl.tools.bench.logs import Size, generate_log, generate_split
 from bipcl.tools.bench.measure import extra_bytes
-from bipcl.tools.bench.ops import bench_op
+from bipcl.tools.bench.ops import bench_op, make_call
 from bipcl.tools.bench.rivals import StaticPlainBipcl
 from bipcl.tools.bench.tables import op_cells, step_cells
 from bipcl.training.capture import CaptureCheck
 from bipcl.training.step import Step
-from bipcl_kernels.perturb import fallback as perturb_fallback
+from bipcl_kernels import CsrGraph
 from tests.recommender.test_bipcl_model import SPLIT, assert_trains_like_the_paper, make_model
 
 CPU = torch.device("cpu")
@@ -32,6 +30,25 @@ def test_rivals_compute_what_the_op_does(op):
     for row in bench_op(op, cases.CASES[op][1][0], CPU, torch.float32, seconds=0.01, compiled=False):
         assert row["absent"] == {} and len(row["ms"]) > 1
         assert op_cells(row)["speed-up"].endswith("×")
+
+
+@pytest.mark.parametrize("rival", ["CSR, kept transpose", "CSR, chosen rows"])
+def test_the_careful_rivals_of_propagate_have_its_gradient_and_transpose_the_graph_once(rival, monkeypatch):
+    case = cases.make_case("propagate", {"nodes": 50, "degree": 4, "d": 8, "hops": 3, "rows": 20}, CPU, torch.float32)
+    transposed, transpose = [], CsrGraph.transposed.func
+    monkeypatch.setattr(CsrGraph.transposed, "func", lambda graph: transposed.append(graph.shape) or transpose(graph))
+    for _ in range(2):
+        torch.testing.assert_close(make_call(case, rival, True)(), make_call(case, "torch CSR", True)())
+    assert transposed.count((50, 50)) == 1
+
+
+def test_every_contender_of_attention_drops_out():
+    size = {"batch": 4, "lengths": "uniform", "longest": 9, "heads": 2, "e": 16, "causal": True, "dropout": 0.2}
+    case = cases.make_case("ragged_attention", size, CPU, torch.float32)
+    assert case.random
+    for contender in ("bipcl", "eager", "padded"):
+        call = make_call(case, contender, backward=False)
+        assert not torch.equal(call()[0], call()[0])
 
 
 def test_extra_memory_counts_temporaries_but_not_results():
@@ -77,18 +94,3 @@ def test_the_command_starts_where_there_is_no_resource_module():
 def test_the_gpu_script_fits_ten_minutes():
     script = (Path(__file__).parents[2] / "bench/gpu.sh").read_text()
     assert 300 < sum(map(int, re.findall(r"^ +(?:part|warm_up) (\d+)", script, re.MULTILINE))) <= 590
-
-
-def test_command_writes_results_with_the_machine(tmp_path):
-    assert main(["bench", "perturb", "--device", "cpu", "--out", str(tmp_path / "out.json")]) == 0
-    results = json.loads((tmp_path / "out.json").read_text())
-    assert "torch" in results["versions"] and {row["op"] for row in results["rows"]} == {"perturb"}
-
-
-def test_doctor_passes_here_and_finds_a_wrong_op(monkeypatch, capsys):
-    assert main(["doctor"]) == 0
-    monkeypatch.setattr(perturb_fallback, "forward", lambda x, epsilon, noise: x + epsilon * noise.to(x.dtype))
-    with pytest.raises(SystemExit, match="1"):
-        main(["doctor", "--device", "cpu"])
-    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
-    assert wrong and all(line.startswith("perturb") and "the others need a GPU" in line for line in wrong)

@@ -28,6 +28,8 @@ from bipcl_kernels.topk_scores.reference import topk_scores
 
 from ...data.graph import cooccurrence_graph
 from .logs import SIZES, generate_split
+from .memory import usable_bytes
+from .sparse import careful_propagate
 
 OURS = "bipcl"
 Randn = Callable[..., Tensor]
@@ -46,6 +48,8 @@ class Case:
     random: bool = False
     own_inputs: dict[str, list[Tensor]] = field(default_factory=dict)
     """For a rival that keeps its data in another layout, and is not charged for converting it."""
+    too_large: tuple[str, ...] = ()
+    """The rivals that are left out because they are known not to fit in memory."""
 
 
 def _with_formula(op: Callable[..., Any], formula: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -69,9 +73,11 @@ def _loss_case(
 ) -> Case:
     """`products` is how many of the logits differ, if not all."""
     first = inputs[0]
-    formula_fits = logits * first.element_size() <= (16 if first.is_cuda else 4) << 30  # It holds three such matrices.
     flops = 2 * (products or logits) * first.shape[-1]
-    return Case(inputs, _with_formula(op, formula) if formula_fits else {OURS: op}, (flops, 2 * flops))
+    formula_bytes = 3 * logits * first.element_size()  # It holds three matrices of logits at once.
+    if formula_bytes > usable_bytes(first.device):
+        return Case(inputs, {OURS: op}, (flops, 2 * flops), too_large=("eager", "compiled"))
+    return Case(inputs, _with_formula(op, formula), (flops, 2 * flops))
 
 
 def info_nce_case(randn: Randn, n: int, d: int, groups: int = 1) -> Case:
@@ -160,21 +166,40 @@ def indexed_case(randn: Randn, n: int, m: int, items: int, d: int) -> Case:
     return Case(inputs, contenders, (2 * n * m * d, 4 * n * m * d), ids.nbytes, n * m * inputs[1][0].nbytes)
 
 
-def propagate_case(randn: Randn, graph: str, rows: int | None = None) -> Case:
-    size = SIZES[graph]
-    x = randn(size.items, 64)
-    csr = _generated_graph(graph).to(x.device)
-    chosen = None if rows is None else torch.randint(size.items, (rows,), device=x.device)
+def propagate_case(
+    randn: Randn,
+    graph: str | None = None,
+    nodes: int = 0,
+    degree: int = 0,
+    d: int = 64,
+    hops: int = 2,
+    rows: int | None = None,
+) -> Case:
+    """The graph is that of the generated log that `graph` names, or else a random one of `nodes` and `degree`."""
+    x = randn(SIZES[graph].items if graph else nodes, d)
+    csr = _generated_graph(graph).to(x.device) if graph else _random_graph(nodes, degree, x.device)
+    chosen = None if rows is None else torch.randint(len(x), (rows,), device=x.device)
     matrix = cache(csr.to_torch)
     contenders: dict[str, Callable[..., Any]] = {
-        OURS: partial(bk.propagate, csr, hops=2, rows=chosen),
-        "torch CSR": lambda x: propagate(matrix(x.dtype), x, 2, chosen),
+        OURS: partial(bk.propagate, csr, hops=hops, rows=chosen),
+        "torch CSR": lambda x: propagate(matrix(x.dtype), x, hops, chosen),
+        "CSR, kept transpose": partial(careful_propagate, csr, hops=hops, rows=chosen, skips_rows=False),
     }
-    entries = csr.nnz + (csr.nnz if chosen is None else int(csr.degrees[chosen].sum()))
+    if chosen is not None:
+        contenders["CSR, chosen rows"] = partial(careful_propagate, csr, hops=hops, rows=chosen, skips_rows=True)
     if x.is_cuda and x.element_size() == 2:
-        contenders["cuSPARSE"] = partial(bk.propagate, csr, hops=2, rows=chosen, backend="cusparse")
-    hidden_bytes = entries * (4 + x.element_size()) + 2 * x.nbytes
-    return Case([x], contenders, (2 * entries * 64,) * 2, hidden_bytes, gathered_bytes=entries * x[0].nbytes)
+        contenders["cuSPARSE"] = partial(bk.propagate, csr, hops=hops, rows=chosen, backend="cusparse")
+    entries = (hops - 1) * csr.nnz + (csr.nnz if chosen is None else int(csr.degrees[chosen].sum()))
+    between_hops = 2 * (hops - 1) * x.nbytes  # Each is written once and read once.
+    hidden_bytes = entries * (4 + x.element_size()) + between_hops
+    return Case([x], contenders, (2 * entries * d,) * 2, hidden_bytes, gathered_bytes=entries * x[0].nbytes)
+
+
+def _random_graph(nodes: int, degree: int, device: torch.device) -> bk.CsrGraph:
+    """Each node draws `degree` neighbours uniformly. One that is drawn twice makes one edge."""
+    targets = torch.arange(nodes, device=device).repeat_interleave(degree)
+    edges = torch.stack([torch.randint_like(targets, nodes), targets])
+    return bk.CsrGraph.from_edge_index(edges, nodes, normalize="row")
 
 
 @cache
@@ -183,7 +208,7 @@ def _generated_graph(name: str) -> bk.CsrGraph:
 
 
 def attention_case(
-    randn: Randn, batch: int, lengths: str, longest: int, heads: int, e: int, causal: bool = False
+    randn: Randn, batch: int, lengths: str, longest: int, heads: int, e: int, causal: bool = False, dropout: float = 0.0
 ) -> Case:
     """`lengths` is "full", "uniform", or the size of a generated log, whose histories are drawn as training does."""
     if lengths in SIZES:
@@ -194,6 +219,8 @@ def attention_case(
     inputs = [randn(int(counts.clamp_(max=longest).sum()), heads, e) for _ in range(3)]
     counts = counts.to(inputs[0].device)
     options: dict[str, Any] = {"offsets": F.pad(counts.cumsum(0), (1, 0)), "max_length": longest, "causal": causal}
+    if dropout:
+        options["dropout"] = dropout
 
     def ours(q: Tensor, k: Tensor, v: Tensor, **backend: Any) -> Tensor:
         divide.cache_clear()  # In training, each step has new lengths.
@@ -202,10 +229,10 @@ def attention_case(
     is_real = torch.arange(longest, device=counts.device) < counts[:, None]
     mask = None if causal or lengths == "full" else is_real[:, None, None]
     contenders = _with_formula(ours, partial(ragged_attention, **options))
-    contenders["padded"] = partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=causal)
+    contenders["padded"] = partial(F.scaled_dot_product_attention, attn_mask=mask, dropout_p=dropout, is_causal=causal)
     padded = [randn(batch, longest, heads, e).transpose(1, 2) for _ in range(3)]
     flops = (2 if causal else 4) * int(counts.square().sum()) * heads * e
-    return Case(inputs, contenders, (flops, 2 * flops), own_inputs={"padded": padded})
+    return Case(inputs, contenders, (flops, 2 * flops), random=dropout > 0, own_inputs={"padded": padded})
 
 
 def norm_case(randn: Randn, n: int, d: int, dropout: float = 0.2) -> Case:
@@ -218,12 +245,12 @@ def perturb_case(randn: Randn, n: int, d: int) -> Case:
     return Case([randn(n, d)], contenders, (10 * n * d, n * d), random=True)
 
 
-def topk_case(randn: Randn, n: int, items: int, k: int) -> Case:
-    inputs = [randn(n, 64), randn(items, 64)]
+def topk_case(randn: Randn, n: int, items: int, k: int, d: int = 64) -> Case:
+    inputs = [randn(n, d), randn(items, d)]
     users = torch.arange(n, device=inputs[0].device).repeat(10)
     options: dict[str, Any] = {"k": k, "exclude": (users, torch.randint_like(users, items))}
     contenders = _with_formula(partial(bk.topk_scores, **options), partial(topk_scores, **options))
-    return Case(inputs, contenders, (2 * n * items * 64,))
+    return Case(inputs, contenders, (2 * n * items * d,))
 
 
 CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
@@ -284,6 +311,8 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
             {"batch": 768, "lengths": "beauty", "longest": 20, "heads": 4, "e": 16},
             {"batch": 128, "lengths": "full", "longest": 200, "heads": 2, "e": 32, "causal": True},
             {"batch": 128, "lengths": "full", "longest": 200, "heads": 4, "e": 16},
+            {"batch": 128, "lengths": "beauty", "longest": 100, "heads": 4, "e": 64, "causal": True, "dropout": 0.2},
+            {"batch": 128, "lengths": "uniform", "longest": 100, "heads": 4, "e": 64, "causal": True, "dropout": 0.2},
             {"batch": 64, "lengths": "uniform", "longest": 512, "heads": 4, "e": 64, "causal": True},
         ],
     ),
@@ -300,6 +329,11 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
     ),
 }
 """For each op, what builds a case, and its sizes from small to large."""
+
+
+def quick_sizes(op: str) -> list[dict[str, Any]]:
+    """The sizes of a run without --full: at most three, never the largest, and no graph that takes long to build."""
+    return [size for size in CASES[op][1][:-1] if size.get("graph") != "gowalla"][:3]
 
 
 def make_case(op: str, size: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Case:

@@ -88,6 +88,8 @@ def describe_error(error: Exception) -> str:
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The best rate that a large square product reaches here. A GPU can also take fp32 as six bf16 products."""
+    if device.type == "cpu" and dtype not in usable_dtypes(device):  # The ops multiply such inputs in fp32.
+        return peak_flops(device, torch.float32)
     size = 8192 if device.type == "cuda" else 1024
     x = torch.randn(size, size, device=device).to(dtype)
     rate = 2 * size**3 / min(seconds_of(work, device) for work in [lambda: x @ x, lambda: product(x, x)] * 15)
@@ -118,6 +120,17 @@ def floor_ms(flops: float, traffic: float, gathered: float, device: torch.device
 
 def usable_dtypes(device: torch.device) -> list[torch.dtype]:
     return [torch.float32, torch.bfloat16] if has_fast_bfloat16(device) else [torch.float32]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def machine_line(machine: dict[str, Any]) -> str:
+    versions = (
+        f"{name} {version}" for name, version in machine["versions"].items() if name in ("bipcl", "torch", "triton")
+    )
+    return f"{machine['hardware']}; {', '.join(versions)}"
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

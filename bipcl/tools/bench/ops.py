@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .cases import OURS, Case, make_case
-from .measure import busy_ms, describe_error, extra_bytes, floor_ms, race
+from .measure import busy_ms, describe_error, dtype_name, extra_bytes, floor_ms, race
+from .memory import TOO_LARGE, is_out_of_memory
 
 
 def make_call(case: Case, contender: str, backward: bool) -> Callable[[], list[Tensor]]:
@@ -33,6 +34,7 @@ def bench_op(
 ) -> Iterator[dict[str, Any]]:
     """A row for the forward pass, and one for forward plus backward."""
     case = make_case(op, size, device, dtype)
+    too_large = {name: TOO_LARGE for name in case.too_large if compiled or name != "compiled"}
     for passes in range(1, len(case.flops) + 1):
         names = [name for name in case.contenders if compiled or name != "compiled"]
         calls = {name: make_call(case, name, backward=passes == 2) for name in names}
@@ -45,22 +47,27 @@ def bench_op(
         yield {
             "op": op,
             "size": size,
-            "dtype": str(dtype).removeprefix("torch."),
+            "dtype": dtype_name(dtype),
             "backward": passes == 2,
             "ms": race(calls, device, seconds),
             "busy_ms": {name: busy_ms(call, device) for name, call in calls.items() if device.type == "cuda"},
             "extra_mib": {name: extra_bytes(call, device) / 2**20 for name, call in calls.items()},
             "floor_ms": floor_ms(sum(case.flops[:passes]), traffic, passes * case.gathered_bytes, device, dtype),
-            "absent": absent,
+            "absent": too_large | absent,
         }
 
 
 def why_absent(call: Callable[[], list[Tensor]], expected: Tensor | None) -> str | None:
     """A rival sits out, with the reason on record, if it cannot run here or computes something else."""
     try:
-        actual = call()[0].detach().float()
+        actual = call()[0]
+        is_same = expected is None or _is_close(actual, expected)
     except Exception as error:  # No compiler, no memory, an unsupported dtype: each library has its own error.
-        return describe_error(error)
-    if expected is not None and not (actual - expected.detach()).norm() <= 0.05 * actual.norm():
-        return "its result differs"
-    return None
+        return TOO_LARGE if is_out_of_memory(error) else describe_error(error)
+    return None if is_same else "its result differs"
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    """A top-k list with too few items is filled up with -inf, which counts as 0 here."""
+    actual, expected = (x.detach().float().masked_fill(x.isneginf(), 0) for x in (actual, expected))
+    return bool((actual - expected).norm() <= 0.05 * actual.norm())

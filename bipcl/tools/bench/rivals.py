@@ -14,19 +14,7 @@ from ...models.base import Batch, Model
 from ...models.bipcl.reference import PlainBipcl
 from ...models.dsie.reference import PlainDsie
 from ...training.step import WARM_UP_STEPS, GraphedStep, Objective, Step
-
-
-class _SparseProduct(torch.autograd.Function):
-    """torch's own backward would transpose the matrix in every step."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, transposed: Tensor) -> Tensor:
-        ctx.transposed = transposed
-        return matrix @ x
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.transposed @ gradient, None, None
+from .sparse import hop
 
 
 class StaticPlainBipcl(PlainBipcl):
@@ -34,10 +22,10 @@ class StaticPlainBipcl(PlainBipcl):
 
     @torch.compiler.disable  # The compiler takes no sparse tensors.
     def _structure(self) -> Tensor:
-        matrices, x = (self.graph.to_torch(), self.graph.transposed.to_torch()), self.embeddings
+        x: Tensor = self.embeddings
         with torch.autocast(x.device.type, enabled=False):
             for _ in range(self.settings.hops):
-                x = _SparseProduct.apply(x, *matrices)
+                x = hop(self.graph, x)
         return x
 
     def _distinct(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:

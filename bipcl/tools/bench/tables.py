@@ -3,6 +3,7 @@
 from typing import Any
 
 from .cases import OURS
+from .memory import TOO_LARGE
 
 
 def best_rival(row: dict[str, Any], clock: str = "ms") -> tuple[str, float] | None:
@@ -18,16 +19,16 @@ def size_of(row: dict[str, Any]) -> str:
 
 def op_cells(row: dict[str, Any]) -> dict[str, str]:
     ms, memory, busy = row["ms"], row["extra_mib"], row.get("busy_ms")
-    rivals = [f"{name} {_short(value)}" for name, value in ms.items() if name != OURS]
-    rivals += [f"{name} absent" for name in row["absent"]]
+    rivals = [f"{name} {short(value)}" for name, value in ms.items() if name != OURS]
+    rivals += [f"{name} {'too large' if why == TOO_LARGE else 'absent'}" for name, why in row["absent"].items()]
     return {
         "size": size_of(row),
         "dtype": row["dtype"],
         "pass": "both" if row["backward"] else "forward",
-        "ms": _short(ms[OURS]),
+        "ms": short(ms[OURS]),
         "rivals' ms": ", ".join(rivals) or "too large",
         "speed-up": _speed_up(row, "ms"),
-        **({"busy ms": _short(busy[OURS]), "busy speed-up": _speed_up(row, "busy_ms")} if busy else {}),
+        **({"busy ms": short(busy[OURS]), "busy speed-up": _speed_up(row, "busy_ms")} if busy else {}),
         **({"roofline": f"{row['floor_ms'] / (busy or ms)[OURS]:.0%}"} if "floor_ms" in row else {}),
         "extra MiB, ours / formula": " / ".join(f"{value:.1f}" for value in list(memory.values())[:2]),
     }
@@ -40,18 +41,18 @@ def strongest_plain(row: dict[str, Any]) -> tuple[str, float]:
 
 def step_cells(row: dict[str, Any]) -> dict[str, str]:
     step, test = row["step_ms"], row["test_seconds"]
-    rivals = [f"{name.removeprefix('plain ')} {_short(ms)}" for name, ms in step.items() if name.startswith("plain ")]
+    rivals = [f"{name.removeprefix('plain ')} {short(ms)}" for name, ms in step.items() if name.startswith("plain ")]
     rivals += [f"{name.removeprefix('plain ')} absent" for name in row.get("absent", ())]
-    compiled = f"; {_short(step['bipcl compiled'])} compiled" if "bipcl compiled" in step else ""
+    compiled = f"; {short(step['bipcl compiled'])} compiled" if "bipcl compiled" in step else ""
     raced_others = any(name.startswith("plain ") for name in step)
     return {
         "model": row["model"],
         "data": row["data"],
-        "ours, ms": f"{_short(step[OURS])} in {row['dtype']}, {_short(step['bipcl float32'])} in float32" + compiled,
-        "plain, ms": "; ".join([f"eager {_short(step['plain'])}", *rivals]),
+        "ours, ms": f"{short(step[OURS])} in {row['dtype']}, {short(step['bipcl float32'])} in float32" + compiled,
+        "plain, ms": "; ".join([f"eager {short(step['plain'])}", *rivals]),
         "against the strongest": f"{strongest_plain(row)[1] / step[OURS]:.1f}×" if raced_others else "not raced",
         "against eager": f"{step['plain'] / step[OURS]:.1f}×",
-        "test, plain / ours": f"{_short(test['plain'])} / {_short(test[OURS])} s ({test['plain'] / test[OURS]:.1f}×)",
+        "test, plain / ours": f"{short(test['plain'])} / {short(test[OURS])} s ({test['plain'] / test[OURS]:.1f}×)",
         "graph": f"{row['prepare_seconds']:.2f} s",
         "process": f"{row['process_gib']:.1f} GiB",
     }
@@ -61,5 +62,5 @@ def _speed_up(row: dict[str, Any], clock: str) -> str:
     return f"{rival[1]:.2f}×" if (rival := best_rival(row, clock)) else "–"
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
