@@ -1,6 +1,7 @@
 """What the contrastive layers share."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,9 @@ class TemperatureLoss(nn.Module):
         self.temperature = check_temperature(temperature)
         self.reduction = reduction
         self.backend = backend
-        self.log_temperature = nn.Parameter(torch.empty((), device=device, dtype=dtype)) if learnable else None
+        # It has one dimension, since FSDP2 refuses a parameter that has none.
+        self.log_temperature = nn.Parameter(torch.empty(1, device=device, dtype=dtype)) if learnable else None
+        self.register_load_state_dict_pre_hook(_reshape_scalar_temperature)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -33,7 +36,14 @@ class TemperatureLoss(nn.Module):
 
     def current_temperature(self) -> float | Tensor:
         log_temperature = self.log_temperature
-        return self.temperature if log_temperature is None else log_temperature.exp()
+        return self.temperature if log_temperature is None else log_temperature.exp().reshape(())
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}, learnable={self.log_temperature is not None}"
+
+
+def _reshape_scalar_temperature(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Up to version 0.4, `log_temperature` was saved without a dimension."""
+    key = f"{prefix}log_temperature"
+    if key in state_dict and state_dict[key].ndim == 0:
+        state_dict[key] = state_dict[key].reshape(1)
