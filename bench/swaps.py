@@ -1,4 +1,4 @@
-"""Races each example against its original, forward and backward in fp32, and prints JSON."""
+"""Races the examples against their originals, forward and backward in fp32, and prints JSON."""
 
 import json
 import runpy
@@ -12,6 +12,8 @@ from bipcl.devices import choose_device
 from bipcl.tools.bench.measure import describe_machine, race
 
 DEVICE = choose_device(None)
+EXAMPLES = ("clip_loss.py", "simgcl.py", "transformer.py")
+"""Those in plain torch. `integrations.py` times the ones that build on another library."""
 SIZES = (1024, 4096) if DEVICE.type == "cpu" else (4096, 16_384)
 
 
@@ -29,15 +31,15 @@ def make_step(example: dict[str, Any], name: str, size: int) -> Callable[[], Any
 
 def main() -> None:
     swaps = []
-    for path in sorted(Path(__file__).parents[1].glob("examples/*.py")):
-        example = runpy.run_path(str(path))
+    for file_name in EXAMPLES:
+        example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / file_name))
         for size in SIZES:
             steps = {name: make_step(example, name, size) for name in ("Original", "Swapped")}
             ms = {
                 name.lower(): round(time, 2)
                 for name, time in race(steps, DEVICE, 1 if DEVICE.type == "cpu" else 0.2).items()
             }
-            swaps.append({"example": path.name, "rows": size, "ms": ms})
+            swaps.append({"example": file_name, "rows": size, "ms": ms})
     print(json.dumps(describe_machine(DEVICE) | {"swaps": swaps}, indent=1))
 
 

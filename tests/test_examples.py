@@ -1,3 +1,5 @@
+"""The examples in plain torch. Those that build on another library are tested in `integrations/`."""
+
 import runpy
 from pathlib import Path
 
