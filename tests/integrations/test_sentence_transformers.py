@@ -112,8 +112,10 @@ def test_one_column_raises_the_stock_error():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_is_scored_in_fp32_as_stock_does(dtype):
+def test_half_precision_is_scored_in_fp32_as_stock_does(dtype, info_nce):
     assert_matches_stock({}, make_columns(3, dtype))
+    queries, *_ = info_nce.call_args.args
+    assert queries.dtype == torch.float32
 
 
 @pytest.mark.parametrize("name", ["default", "symmetric", "joint all"])
