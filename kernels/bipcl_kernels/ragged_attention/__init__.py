@@ -18,6 +18,8 @@ from .inputs import Inputs, Options, by_formula
 
 SHORT = 32
 """Up to this `max_length`, the kernels take small tiles."""
+WIDEST_WITH_DROPOUT = 64
+"""With dropout, wider heads take small tiles too, since large ones would spill."""
 
 
 def ragged_attention(
@@ -97,7 +99,8 @@ class RaggedAttention(KernelOp):
     def kernel_plan(self, inputs: Inputs, options: Options, request: Request) -> Plan:
         from .kernel import KernelPlan
 
-        return KernelPlan(inputs, options, request, is_short=options.max_length <= SHORT)
+        would_spill = inputs.draws is not None and inputs.q.shape[2] > WIDEST_WITH_DROPOUT
+        return KernelPlan(inputs, options, request, small_tiles=options.max_length <= SHORT or would_spill)
 
     def variant(self, inputs: Inputs, options: Options) -> tuple[int, bool, bool]:
         return inputs.q.shape[2], options.causal, options.max_length <= SHORT

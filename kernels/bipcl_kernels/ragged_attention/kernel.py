@@ -239,13 +239,13 @@ def attention_backward(
 
 
 class KernelPlan(Plan):
-    def __init__(self, inputs: Inputs, options: Options, request: Request, is_short: bool) -> None:
+    def __init__(self, inputs: Inputs, options: Options, request: Request, small_tiles: bool) -> None:
         q = inputs.q
         self.n_tokens, self.heads, self.dim = q.shape
         self.device, self.options = q.device, options
         self.host_checks_offsets = not backends.on_gpu(q)
         self.is_training = bool(request.needs_gradient)
-        tiling = tilings.choose("short_attention" if is_short else "attention", q)
+        tiling = tilings.choose("short_attention" if small_tiles else "attention", q)
         self.grid = (ceil_div(self.n_tokens, tiling.block_m), self.heads)
         n_sequences = len(inputs.offsets) - 1
         pointers = pointers_to(inputs)._asdict() | {
