@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """Bad data, a bad setting or a bad model folder. The message names the cause."""
+    """A ValueError that is raised for bad data, a bad setting or a bad model folder. The message names the cause."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:

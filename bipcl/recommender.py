@@ -45,13 +45,14 @@ WRITTEN_ROWS = 1 << 19
 
 
 class Recommender:
-    """Learns which items follow which, and recommends from a history.
+    """Learns from an event log which items follow which, and recommends items for a history.
 
     Args:
-        model: the model's name.
-        preset: "default", or "paper" for the settings that its paper states.
-        device: where to train and rank; by default a GPU if there is one.
-        settings: departures from the preset, by name.
+        model: "bipcl", "dsie", or the name of a model that you have registered.
+        preset: "default", or "paper" for the settings that the model's paper states.
+        seed: the seed of every random choice in training.
+        device: where to train and rank, such as "cpu" or "cuda:0". By default it is a GPU if there is one.
+        settings: any settings that differ from the preset, such as `dim=128`. docs/settings.md lists them.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Recommender:
 
     @property
     def fitted(self) -> Fitted:
+        """The trained network with its ids, events and metrics. It raises `InputError` before `fit` or `load`."""
         if self._fitted is None:
             raise InputError("This Recommender has not learnt anything yet: call fit, or use Recommender.load.")
         return self._fitted
@@ -86,7 +88,7 @@ class Recommender:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The figures of the run that made this model; `save` writes them to metrics.json."""
+        """The metrics of the run that made this model. `save` writes them to metrics.json."""
         return self.fitted.metrics
 
     def fit(
@@ -100,12 +102,18 @@ class Recommender:
         progress: bool = True,
         **reading: Any,
     ) -> Self:
-        """Trains until validation stops improving.
+        """Trains until the validation metric stops improving, and returns this recommender.
 
-        `data` is Interactions, a split folder, or a file, table or name that is read with the options in `reading`.
-
-        With `out`, a checkpoint is kept there at each validation and the model is saved there. A run that is
-        already there is continued with `resume`, replaced with `overwrite`, and otherwise left alone.
+        Args:
+            data: `Interactions`, a DataFrame, the path of an event log, a folder with train.txt, valid.txt and
+                test.txt, or one of the names "demo", "beauty" and "yelp".
+            out: a folder, which gets a checkpoint at each validation and the model at the end. A run that is already
+                there is left alone unless you pass `resume` or `overwrite`.
+            resume: whether to continue the run in `out` from its last checkpoint.
+            overwrite: whether to replace the run in `out`.
+            tensorboard: whether to write a TensorBoard log into `out`.
+            progress: whether to show progress on stderr.
+            reading: the options of `Interactions.read`, for a file or a DataFrame.
         """
         if out is None and (resume or tensorboard):
             raise InputError("resume and tensorboard need a folder: pass out.")
@@ -126,12 +134,17 @@ class Recommender:
         progress: bool = True,
         **reading: Any,
     ) -> Self:
-        """Merges a newer log into the model's events, and goes on training. `metrics["update"]` says what was new.
+        """Merges a newer log into the model's events, goes on training, and returns this recommender.
 
-        A file or table is read as in training, except where `reading` says otherwise. Events are matched by user,
-        item and time, so the log may overlap the known events in any way. Without times, `append=True` says that all
-        of its events are new. `append=False` replaces the known events. `steps` defaults to a tenth of the first
-        training.
+        Events are matched by user, item and time, so the log may overlap the known events in any way. Afterwards,
+        `metrics["update"]` says what was new.
+
+        Args:
+            data: the newer log, in any form that `fit` takes.
+            append: True says that all events of a log without times are new. False replaces the known events.
+            steps: how many steps to train. The default is a tenth of the first training.
+            progress: whether to show progress on stderr.
+            reading: the options of `Interactions.read` that differ from those of the training log.
         """
         if steps is not None:
             _check_count("steps", steps)
@@ -148,10 +161,17 @@ class Recommender:
         append: bool | None = None,
         **reading: Any,
     ) -> dict[str, Any]:
-        """`test`, `baselines` and `verdict` on the events in `data` that are later than those the model holds.
+        """Measures the model on the events in `data` that are later than those it holds.
 
-        Data without such events is split as `fit` splits it, and also gives `valid`. Learnt events are never targets.
-        `append` and `reading` are as for `update`.
+        The result has the model's metrics under "test", those of the baselines under "baselines", and their
+        comparison under "verdict". Data without later events is split as `fit` splits it, and the result then also has
+        "valid". An event that the model was trained on is never a target.
+
+        Args:
+            data: a log, in any form that `fit` takes.
+            filter_seen: whether to remove a history's own items from its list. The default is the model's own choice.
+            cutoffs: the list lengths of the metrics. The default is those of training.
+            append, reading: as for `update`.
         """
         chosen = None if cutoffs is None else as_cutoffs(cutoffs)
         return evaluate_saved(self.fitted, load_like(self.events, data, **reading), filter_seen, chosen, append)
@@ -166,13 +186,19 @@ class Recommender:
         allow: Ids | None = None,
         block: Ids | None = None,
     ) -> pd.DataFrame:
-        """The best `k` items for known `users`, or for `histories` of item ids, oldest first.
+        """Returns the best `k` items for each of `users`, or for each of `histories`.
 
-        Returns the columns user_id, item_id, score, rank (from 1), source, and item_name if the model has names.
-        Unknown items in a history are skipped; if none is left, the most popular items come back, with source
+        The columns are user_id, item_id, score, rank (from 1), source, and item_name if the model has names.
+        Unknown items in a history are skipped. If none is left, the most popular items come back, with source
         "popular" in place of "model".
-        `filter_seen` removes the history's own items, and by default does what was better on validation.
-        Only items in `allow`, and none in `block`, are returned.
+
+        Args:
+            users: the ids of users that the model knows.
+            histories: in place of `users`, a mapping from any name to a list of item ids, oldest first.
+            k: the length of each list.
+            filter_seen: whether to remove a history's own items. The default is what did better on validation.
+            allow: the ids of the only items that may be returned.
+            block: the ids of items that are never returned.
         """
         if users is None and histories is None:
             raise InputError("Pass either users or histories.")
@@ -189,14 +215,20 @@ class Recommender:
         allow: Ids | None = None,
         block: Ids | None = None,
     ) -> None:
-        """The same table, by default for all known users, to a .parquet or .csv file in bounded memory."""
+        """Writes the table of `recommend` to a .parquet or .csv file, a part at a time, so that memory stays bounded.
+
+        Without `users` or `histories`, it covers every known user.
+        """
         _check_count("k", k)
         scorer, (names, sequences) = self._scorer(allow, block), self._whom(users, histories)
         chunks = sequences.chunks(max(1, WRITTEN_ROWS // min(k, scorer.model.n_items)))
         write_frames(Path(path), (self._table(scorer, names[at], sequences.take(at), k, filter_seen) for at in chunks))
 
     def similar_items(self, items: Ids, k: int = 20) -> pd.DataFrame:
-        """For each item, the `k` others with the closest vectors: item_id, similar_id, score (the cosine), rank."""
+        """Returns, for each of `items`, the `k` other items whose vectors are closest to its own.
+
+        The columns are item_id, similar_id, score (the cosine), rank, and similar_name if the model has names.
+        """
         _check_count("k", k)
         fitted, codes = self.fitted, self.fitted.known_items(items)
         vectors = F.normalize(fitted.scorer.model.item_vectors, dim=1)
@@ -214,7 +246,18 @@ class Recommender:
         history: Ids | None = None,
         intents: int = 5,
     ) -> Explanation:
-        """Which events and intents stand behind the score of `item`, by default the first recommendation."""
+        """Says which events and intents stand behind the score of an item.
+
+        The result is a named tuple. `item_id` and `score` are what is explained. `history` is a table of events, with
+        how much lower the score would be without each. `intents` is a table of the intents that add most to the score.
+        `popularity` is the part of the score that the item gets for every user.
+
+        Args:
+            item: the item's id. The default is the first recommendation.
+            user: the id of a user that the model knows.
+            history: in place of `user`, a list of item ids, oldest first.
+            intents: how many intents to list.
+        """
         if (user is None) == (history is None):
             raise InputError("Pass either user or history.")
         _check_count("intents", intents)
@@ -232,15 +275,16 @@ class Recommender:
         return explain(fitted, sequences.items.tolist(), code, intents)
 
     def export(self, folder: Folder) -> None:
-        """Writes item_vectors.npy, item_ids.json and user_encoder.onnx."""
+        """Writes item_vectors.npy, item_ids.json and user_encoder.onnx to `folder`, for serving without torch."""
         export(self.fitted, Path(folder))
 
     def save(self, folder: Folder) -> None:
-        """Writes the model, metrics.json and report.html. The folder includes every user's history."""
+        """Writes the model, metrics.json and report.html to `folder`. The model holds every user's history."""
         save_model(Path(folder), self.fitted, render_report(self.fitted))
 
     @classmethod
     def load(cls, folder: Folder, *, device: str | None = None) -> Self:
+        """Reads a model that `save`, `fit` or `bipcl train` wrote. By default it runs on a GPU if there is one."""
         fitted = load_model(Path(folder), choose_device(device))
         recommender = cls(fitted.model_name, fitted.preset, seed=fitted.seed, device=device, **vars(fitted.settings))
         recommender._fitted = fitted

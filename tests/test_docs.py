@@ -1,6 +1,7 @@
-"""The docs' Python examples run, and their table of settings is true."""
+"""The docs' Python examples run, their table of settings is true, and the API reference is current."""
 
 import re
+import runpy
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = [
     pytest.param(code, id=page.name)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 ]
 
 
@@ -35,3 +36,8 @@ def test_table_of_settings(name, column, preset):
     assert {row[0]: row[column] for row in rows} == {
         name: str(value).lower().removesuffix(".0").strip("()").replace(" ", "") for name, value in settings.items()
     }
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text("utf-8") == page, "docs/api.md is stale. Run: python docs/make_api.py"

@@ -22,7 +22,17 @@ from .times import Times
 
 @dataclass(frozen=True, eq=False)
 class Interactions:
-    """Each user's items, oldest first. `sequences[u]` belongs to `user_ids[u]` and holds positions in `item_ids`."""
+    """An event log, held as each user's items, oldest first. Build one with `read` or `from_frame`.
+
+    Its `len` is the number of events.
+
+    Attributes:
+        user_ids, item_ids: the distinct ids, each as a pandas Index.
+        sequences: `sequences[u]` is the history of `user_ids[u]`, as positions in `item_ids`.
+        times: the time of each event, or None if the log has no times.
+        reading: a record of how the log was read, and of the rows that were left out.
+        item_names: a mapping from item id to name, for the items that have one.
+    """
 
     user_ids: pd.Index
     item_ids: pd.Index
@@ -35,27 +45,31 @@ class Interactions:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], **options: Any) -> "Interactions":
-        """Reads CSV and its kin, JSON lines, Parquet or `user item …` lines. Ids are text, exactly as written.
+        """Reads a log from delimited text, JSON lines, Parquet, a spreadsheet, or lines of `user item item …`.
 
-        `user`, `item` and `time` name columns, or give their positions from 0. docs/data.md lists all options.
+        Ids are kept as text, so `007` and `7` differ. The options `user`, `item` and `time` name columns, or give their
+        positions from 0. docs/data.md lists all options.
         """
         return cls.of(read_log(Path(path), ReadOptions.of(options)))
 
     @classmethod
     def from_frame(cls, frame: Any, **options: Any) -> "Interactions":
-        """The same from a pandas DataFrame or an Arrow table. Ids keep their type."""
+        """Reads a pandas DataFrame or an Arrow table, with the options of `read`. Ids keep their type."""
         return cls.of(read_log(frame, ReadOptions.of(options)))
 
     @classmethod
     def from_columns(cls, users: ArrayLike, items: ArrayLike, times: ArrayLike | None = None) -> "Interactions":
-        """From clean columns: no blanks, and integer times."""
+        """Builds a log from arrays with one entry an event. They must have no blanks, and times must be integers."""
         (user_codes, user_ids), (item_codes, item_ids) = (pd.factorize(pd.Series(ids)) for ids in (users, items))
         timed = None if times is None else Times.of(np.asarray(times))
         return cls.of(Events(user_codes, user_ids, item_codes, item_ids, timed))
 
     @classmethod
     def of(cls, events: Events) -> "Interactions":
-        """Events with equal times, or without any, keep their order. Ids without an event are dropped."""
+        """Builds a log from the reader's events, by ordering them by user and time.
+
+        Events with equal times, or without any, keep their order. Ids without an event are dropped.
+        """
         lengths = np.bincount(events.users, minlength=len(events.user_ids))
         has_events = np.bincount(events.items, minlength=len(events.item_ids)) > 0
         if events.times is None:
@@ -76,30 +90,36 @@ class Interactions:
         )
 
     def to_frame(self, times: bool = False) -> pd.DataFrame:
-        """Columns user_id and item_id, each user's events oldest first. With `times`, also time if the log has any."""
+        """Returns the columns user_id and item_id, with each user's events oldest first.
+
+        With `times`, it adds the column time if the log has times.
+        """
         users, items = self.user_ids[self.sequences.owners()], self.item_ids[self.sequences.items]
         frame = pd.DataFrame({"user_id": users, "item_id": items})
         return frame.assign(time=self.times.values()) if times and self.times else frame
 
     def keep(self, mask: NDArray[np.bool_]) -> "Interactions":
-        """Without the events where `mask` is false. All ids stay."""
+        """Returns the log without the events where `mask` is false. Users and items keep their ids and positions."""
         return dataclasses.replace(
             self, sequences=self.sequences.keep(mask), times=self.times and self.times.take(mask)
         )
 
     def first(self, counts: Integers) -> "Interactions":
-        """Only so many of each user's first events."""
+        """Returns the log with only the first `counts[u]` events of each user u."""
         stops = self.sequences.offsets[:-1] + counts
         return self.keep(np.arange(len(self)) < np.repeat(stops, self.sequences.lengths))
 
     def in_catalogue(self, item_ids: pd.Index) -> "Interactions":
-        """With items numbered by their place in `item_ids`. The events of other items are dropped."""
+        """Returns the log with items numbered by their place in `item_ids`. Events of other items are dropped."""
         codes = positions_in(item_ids, self.item_ids)
         times = self.times and self.times.take(codes[self.sequences.items] >= 0)
         return dataclasses.replace(self, item_ids=item_ids, sequences=self.sequences.recoded(codes), times=times)
 
     def basket_bounds(self) -> Integers:
-        """The places in `sequences.items` where a basket begins, and the end. Without times, each event is one."""
+        """Returns the positions in `sequences.items` at which baskets begin, followed by the number of events.
+
+        A basket is one user's events at one time. In a log without times, each event is a basket.
+        """
         is_bound = np.ones(len(self) + 1, bool)
         if self.times:
             moments = self.times.moments()
@@ -108,7 +128,10 @@ class Interactions:
         return np.flatnonzero(is_bound)
 
     def shared_clock(self) -> Integers | None:
-        """The events' moments, if they can be compared between users. A counter that starts anew for each cannot."""
+        """Returns each event's time as an integer, or None if times cannot be compared between users.
+
+        They cannot if the log has none, or if they are a counter that starts anew for each user.
+        """
         if not self.times or not len(self):
             return None
         moments = self.times.moments()
@@ -117,10 +140,11 @@ class Interactions:
         return None if is_counter else moments
 
     def counts(self) -> dict[str, int]:
+        """Returns how many "users", "items" and "events" the log has."""
         return {"users": len(self.user_ids), "items": len(self.item_ids), "events": len(self)}
 
     def fingerprint(self) -> str:
-        """Of the ids and the sequences. Checkpoints hold it, so it must not change."""
+        """Returns a hash of the ids and the sequences. Checkpoints store it, so it is the same in every version."""
         digest = hashlib.sha256(json.dumps([self.user_ids.tolist(), self.item_ids.tolist()]).encode())
         for array in (self.sequences.items, self.sequences.offsets):
             digest.update(np.ascontiguousarray(array).data)
