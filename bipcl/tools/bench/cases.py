@@ -280,6 +280,7 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
         linear_cross_entropy_case,
         [
             {"n": 256, "classes": 3706, "d": 64},
+            {"n": 1024, "classes": 12_101, "d": 64},
             {"n": 4096, "classes": 12_101, "d": 128},
             {"n": 12_800, "classes": 50_000, "d": 64},
         ],
@@ -332,8 +333,9 @@ CASES: dict[str, tuple[Callable[..., Case], list[dict[str, Any]]]] = {
 
 
 def quick_sizes(op: str) -> list[dict[str, Any]]:
-    """The sizes of a run without --full: at most three, never the largest, and no graph that takes long to build."""
-    return [size for size in CASES[op][1][:-1] if size.get("graph") != "gowalla"][:3]
+    """The sizes of a run without --full, which must end well within a minute on two cores. Never the largest."""
+    has_slow_rivals = op in ("propagate", "linear_cross_entropy")
+    return CASES[op][1][:-1][: 2 if has_slow_rivals else 3]
 
 
 def make_case(op: str, size: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Case:
