@@ -137,7 +137,10 @@ class _Walk:
         self.strips = cut(n_queries, max(1, min(max(STRIP_QUERIES, tile // n_keys), strip // n_keys)), is_rounded)
         columns = cut(n_keys, max(1, tile >> (self.strips.size - 1).bit_length()), is_rounded)
         # The keys' gradient multiplies faster as [d, keys]. For few queries, turning it back costs more.
-        self.sums_transposed = n_queries > 4 * dim or (self.work == self.wide and dim < WORK_PER_COPY)
+        if self.work == self.wide:
+            self.sums_transposed = n_queries > dim or dim < WORK_PER_COPY
+        else:
+            self.sums_transposed = n_queries > 4 * dim
 
         key_bias, positive_bias = _centred(keys.bias, queries.positive_bias, self.wide, n_queries)
         self.scaled = (self.queries * (scale * LOG2_E)).to(self.work)

@@ -66,11 +66,11 @@ class SASRecModel(_SavedAsStock, stock.SASRecModel):
     """`rectools.models.SASRecModel`, without its work on padding and without its stored logits."""
 
     stock_type = stock.SASRecModel
-    __init__ = partialmethod(stock_type.__init__, lightning_module_type=FusedLightningModule)  # type: ignore[assignment]
+    __init__ = partialmethod(stock_type.__init__, lightning_module_type=FusedLightningModule)
 
 
 class BERT4RecModel(_SavedAsStock, stock.BERT4RecModel):
     """`rectools.models.BERT4RecModel`, without its work on padding and without its stored logits."""
 
     stock_type = stock.BERT4RecModel
-    __init__ = partialmethod(stock_type.__init__, lightning_module_type=FusedLightningModule)  # type: ignore[assignment]
+    __init__ = partialmethod(stock_type.__init__, lightning_module_type=FusedLightningModule)

@@ -89,7 +89,7 @@ class Tokens:
 
 
 def _with_padding(mixed: Tensor, lse: Tensor, count: Tensor, value: Tensor, rate: float) -> Tensor:
-    """Adds the padding to the attention. All its keys score 0 and have one value, so they are one term of the softmax."""
+    """Adds the padding to the attention. Its keys all score 0 and have one value, so they make one term."""
     count = count[:, None].to(lse.dtype).expand_as(lse)
     padding_share = torch.sigmoid(count.log() - lse)
     real_share = 1 - padding_share

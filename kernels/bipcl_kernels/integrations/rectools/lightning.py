@@ -22,6 +22,14 @@ LEAST_LOSS = 2.0**-24
 class FusedLightningModule(TransformerLightningModule):
     """Where the backbone, the similarity or the loss is a user's own, each method runs the stock code."""
 
+    optimizer: torch.optim.Adam | None
+
+    def configure_optimizers(self) -> torch.optim.Adam:
+        """The same Adam in one kernel. Under mixed precision, Lightning cannot clip that one's gradients."""
+        if self.optimizer is None and self._is_stock() and not self.trainer.gradient_clip_val:
+            self.optimizer = torch.optim.Adam(self.torch_model.parameters(), self.lr, self.adam_betas, fused=True)
+        return super().configure_optimizers()
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if not self._is_stock():
             return super().training_step(batch, batch_idx)

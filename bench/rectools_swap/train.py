@@ -1,6 +1,6 @@
 """Trains RecTools' SASRec or BERT4Rec as it comes, in plain torch, and on our ops. Prints a JSON line for each run.
 
-    python bench/rectools_swap/run.py FILE [--loss gBCE] [--epochs 3 --seeds 0 1 2]
+    python bench/rectools_swap/train.py FILE [--loss gBCE] [--epochs 3 --seeds 0 1 2]
 
 FILE has one `user item item …` line a user. Each user's last event is held out, and ranked without the seen items.
 Run it in an environment with `rectools[torch]` and `bipcl-kernels`. Each run has a process of its own.
@@ -23,7 +23,7 @@ import pandas as pd
 import rectools.models
 import torch
 from plain import PlainModule
-from pytorch_lightning import seed_everything
+from pytorch_lightning import Trainer, seed_everything
 from rectools.dataset import Dataset
 
 from bipcl_kernels.integrations import rectools as ours
@@ -39,39 +39,52 @@ CONTENDERS = {
 NEGATIVES = 128
 
 
-def read(path: Path, n_users: int | None) -> tuple[Dataset, pd.Series]:
+def read(path: Path) -> tuple[Dataset, pd.Series]:
     """All but each user's last event, and those last items by user."""
     sessions = pd.Series([[int(item) for item in line.split()[1:]] for line in path.read_text().splitlines()])
-    sessions = sessions if n_users is None else sessions.sample(n_users, random_state=0)
     events = sessions.str[:-1].explode().astype(int).rename_axis("user_id").reset_index(name="item_id")
     events = events.assign(weight=1.0, datetime=pd.to_datetime(events.index, unit="s"))
     return Dataset.construct(events), sessions.str[-1]
 
 
+def short_trainer(steps: int) -> Trainer:
+    return Trainer(
+        max_steps=steps,
+        devices=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
 def run(arguments: argparse.Namespace, contender: str, seed: int) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    dataset, last_items = read(arguments.file, arguments.users)
+    dataset, last_items = read(arguments.file)
     seed_everything(seed)
-    model = CONTENDERS[arguments.model][contender](loss=arguments.loss, n_negatives=NEGATIVES, epochs=arguments.epochs)
+    settings = {"loss": arguments.loss, "n_negatives": NEGATIVES, "epochs": arguments.epochs}
+    if arguments.steps:
+        settings |= {"get_trainer_func": short_trainer, "get_trainer_func_kwargs": {"steps": arguments.steps}}
+    model = CONTENDERS[arguments.model][contender](**settings)
     started = time.perf_counter()
     model.fit(dataset)
     fitted = time.perf_counter()
-    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    lists = model.recommend(last_items.index, dataset, k=10, filter_viewed=True)
-    ranks = lists["rank"][lists.item_id == lists.user_id.map(last_items)]
-    return {
+    result = {
         "data": arguments.file.stem,
-        "users": len(last_items),
-        **{name: getattr(arguments, name) for name in ("model", "loss", "epochs")},
+        **{name: getattr(arguments, name) for name in ("model", "loss", "epochs", "steps")},
         "contender": contender,
         "seed": seed,
         "threads": torch.get_num_threads(),
         "fit_seconds": round(fitted - started, 2),
-        "peak_gib": round(peak_gib, 2),
-        "recommend_seconds": round(time.perf_counter() - fitted, 2),
-        "ndcg@10": round((1 / np.log2(ranks + 1)).sum() / len(last_items), 5),
+        "peak_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
     }
+    if arguments.steps:
+        return result
+    lists = model.recommend(last_items.index, dataset, k=10, filter_viewed=True)
+    result["recommend_seconds"] = round(time.perf_counter() - fitted, 2)
+    ranks = lists["rank"][lists.item_id == lists.user_id.map(last_items)]
+    return result | {"ndcg@10": round((1 / np.log2(ranks + 1)).sum() / len(last_items), 5)}
 
 
 def main() -> None:
@@ -81,7 +94,7 @@ def main() -> None:
     parser.add_argument("--loss", default="softmax")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--users", type=int, help="take a sample of so many")
+    parser.add_argument("--steps", type=int, help="stop after so many, and rank nothing")
     parser.add_argument("--only", nargs="+", help="of bipcl, plain and stock")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
