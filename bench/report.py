@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from rectools_swap import tables as rectools_tables
 
 from bipcl.tools.bench.cases import CASES
 from bipcl.tools.bench.tables import best_rival, op_cells, size_of, step_cells
@@ -127,6 +128,17 @@ def route_cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def integration_cells(name: str, row: dict[str, Any]) -> dict[str, str]:
+    rivals = {rival: ms for rival, ms in row["ms"].items() if rival != "ours"}
+    return {
+        "integration": name,
+        "size": " ".join(f"{key}={value}" for key, value in row.items() if key != "ms"),
+        "ms": f"{row['ms']['ours']:.4g}",
+        "rivals' ms": ", ".join(f"{rival} {ms:.4g}" for rival, ms in rivals.items()),
+        "speed-up": f"{min(rivals.values()) / row['ms']['ours']:.2f}×",
+    }
+
+
 def interpreted(run: dict[str, Any]) -> str:
     kernels, fallbacks = run["kernels"], run["fallbacks"]
     worst = max(abs(ours / theirs - 1) for ours, theirs in zip(kernels["losses"], fallbacks["losses"], strict=True))
@@ -188,6 +200,11 @@ def section(device: str) -> list[str]:
             parts += [table([{name: str(cell) for name, cell in row.items()} for row in run["first_run"]])]
         if "interpreted" in run:
             parts += ["### Training on the kernels, without a GPU", interpreted(run["interpreted"])]
+        if "integrations" in run:
+            cells = [integration_cells(name, row) for name, own in run["integrations"].items() for row in own]
+            parts += ["### Integrations", "Forward and backward in fp32.", table(cells)]
+            parts += ["### RecTools", rectools_tables.SPEED, table(rectools_tables.speed())]
+            parts += [rectools_tables.ACCURACY, table(rectools_tables.accuracy())]
         if "swaps" in run:
             parts += ["### The examples, forward and backward in fp32", table(list(map(swap_cells, run["swaps"])))]
     if ops := [row for op in CASES for row in rows if row.get("op") == op]:

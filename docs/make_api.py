@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import bipcl
 import bipcl_kernels
 
@@ -21,7 +19,9 @@ INTRODUCTION = """# API reference
 
 This page lists every public name of the two packages. `python docs/make_api.py` writes it from their docstrings.
 Shapes stand in square brackets: [N, d] is a matrix, and [..., d] has any leading dimensions.
-For examples, see [ops](ops.md), [training](training.md) and [serving](serving.md)."""
+A layer's arguments mean what they mean in its function. For examples, see [ops](ops.md), [training](training.md) and
+[serving](serving.md). The classes for [RecTools](rectools.md) and [sentence-transformers](integrations.md) have those
+libraries' own interfaces."""
 
 
 def page() -> str:
@@ -55,16 +55,15 @@ def entry(name: str, member: Any) -> Iterator[str]:
 
 
 def methods(owner: type) -> dict[str, Any]:
-    """The public methods and properties that our packages define. Of those that every torch module has, `forward`."""
+    """`forward`, and the public methods and properties that our packages define and describe."""
     our_bases = [base for base in reversed(owner.__mro__) if base.__module__.startswith("bipcl")]
     members = {name: member for base in our_bases for name, member in vars(base).items()}
-    from_torch = set(dir(torch.nn.Module)) - {"forward"} if issubclass(owner, torch.nn.Module) else set()
     return {
         name: member
         for name, member in members.items()
         if (inspect.isroutine(member) or isinstance(member, property))
         and not name.startswith("_")
-        and name not in from_torch
+        and (member.__doc__ or name == "forward")
     }
 
 

@@ -113,9 +113,9 @@ class Launcher:
     """Runs launches one after the other, on the current stream of `device`, whichever device is current.
 
     A call brings the tensors that `names` lists, in that order. One that no pointer names may be None, or left off
-    the end. One that is
-    not contiguous or not aligned is copied first, so those that kernels write must be both. Those in `strided`
-    keep their strides, which the kernels must have been told. `upcoming` launches are compiled beside these.
+    the end. One that is not contiguous or not aligned is copied first, so those that kernels write must be both. Those
+    in `strided` keep their strides, which the kernels must have been told. `upcoming` launches are compiled beside
+    these.
     """
 
     def __init__(
@@ -186,9 +186,9 @@ class Launcher:
         addresses = {pointer: index for index, pointer in enumerate(pointers, stream + 1)}
 
         def index_of(x: Any) -> int:
-            return (
-                addresses[x.tensor, x.start] if type(x) is Pointer else stream if x is _STREAM else next(next_constant)
-            )
+            if type(x) is Pointer:
+                return addresses[x.tensor, x.start]
+            return stream if x is _STREAM else next(next_constant)
 
         self.current_stream = triton.runtime.driver.active.get_current_stream
         self.calls = [(run, operator.itemgetter(*map(index_of, call))) for run, call in zip(runs, calls, strict=True)]

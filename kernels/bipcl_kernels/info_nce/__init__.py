@@ -34,16 +34,16 @@ def info_nce(
     """The loss `−log softmax_j(cos(a_i, b_j) / temperature)[i]`, in fp32 (fp64 for fp64 inputs).
 
     Args:
-        a, b: [N, d] for one loss, or [G, N, d] for one loss a group, all in the same launches.
+        a, b: [N, d] for one loss, or [G, N, d] for G separate losses, which are computed together.
         temperature: a positive number, or a tensor of one such number, which gets its gradient.
         normalize: if it is off, the logits are dot products in place of cosines.
         symmetric: the mean of this loss and the one from b to a, as in CLIP.
         negatives: more rows like b, [M, d] or [G, M, d], for the loss from a to b. If a is [N, d] and `in_batch`
             is off, [N, M, d] gives each row its own.
         in_batch: whether the other rows of b are negatives.
-        ids: integers [N] or [G, N]. Rows with equal ids are no negatives of each other.
+        ids: integers [N] or [G, N]. Rows with equal ids are not used as each other's negatives.
         negative_ids: the same for `negatives`, in their shape without d. Needed if `ids` and `negatives` are given.
-        valid: booleans [N] or [G, N]. Other rows are neither anchors nor negatives, whatever they hold.
+        valid: booleans [N] or [G, N]. Rows marked False are padding, and may even hold NaN.
         gather: add the rows of every other rank of torch.distributed to the batch. The ranks' mean losses then
             average to the joined batch's, as DistributedDataParallel averages their gradients.
         reduction: "mean" or "sum" over the valid rows (0 if there are none), or "none" for each row's loss.

@@ -52,7 +52,7 @@ def linear_cross_entropy(
         weight: torch's class weights, which must be None.
         reduction: "mean" or "sum" over the targets that are not ignored, or "none" for [...]. As in torch, the mean
             of no targets is NaN.
-        ignore_index: the target of a position that is padding, whatever it holds. None means -100.
+        ignore_index: the target that marks padding, whose input may even be NaN. None means -100.
         label_smoothing: the share of each target that is spread over all classes.
         options: torch's settings for its own chunking, which have no effect here.
         backend: "torch", "triton", or None for the fastest that can run.

@@ -23,10 +23,10 @@ def nt_xent(
     """Each of the 2N views must find its partner among the other 2N − 1, by cosine. The loss is in fp32 or wider.
 
     Args:
-        a, b: the two views of each sample, [N, d] for one loss or [G, N, d] for one loss a group.
+        a, b: the two views of each sample, [N, d] for one loss or [G, N, d] for G separate losses.
         temperature: a positive number, or a tensor of one such number, which gets its gradient.
-        ids: integers [N] or [G, N]. Samples with equal ids are no negatives of each other.
-        valid: booleans [N] or [G, N]. Other samples are neither anchors nor negatives, whatever they hold.
+        ids: integers [N] or [G, N]. Samples with equal ids are not used as each other's negatives.
+        valid: booleans [N] or [G, N]. Samples marked False are padding, and may even hold NaN.
         reduction: "mean" or "sum" over the valid views (0 if there are none), or "none" for the 2N losses, a's first.
         backend: "torch", "triton", or None for the fastest that can run.
     """

@@ -29,6 +29,8 @@ def perturb(
 
     Args:
         x: [..., d].
+        epsilon: the length of the step that is added to each row.
+        views: how many perturbed copies to make.
         generator: the source of ξ; by default torch's global one, which `torch.manual_seed` seeds.
         noise: ξ itself, [views, ..., d], in place of a draw.
         backend: "torch", "triton", or None for the fastest that can run.

@@ -32,8 +32,9 @@ def propagate(
     """Returns `(A^hops x)[rows]`, in the dtype of x. The gradient flows to x.
 
     Args:
-        graph: A. More than one hop needs it square.
+        graph: the sparse matrix A. For more than one hop it must be square.
         x: [columns of A, d].
+        hops: how many times to multiply by A.
         rows: integers [R], which may repeat. The last hop is computed only there.
         mean: return the mean of hops 0 to `hops` instead, as LightGCN does. It needs A square.
         check_rows: on a GPU, checking that `rows` are in range waits for the device. Turn it off where they are

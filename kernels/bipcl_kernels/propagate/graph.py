@@ -34,7 +34,7 @@ class CsrGraph:
 
     @classmethod
     def holding(cls, offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> "CsrGraph":
-        """The graph that has these very arrays, or a new one, which can then be found in the same way."""
+        # Returns the graph that already has these arrays, with its cached transpose. If none has, it registers one.
         graph = cls(offsets, columns, values, shape)
         return _graphs.setdefault(graph._address(), graph)
 
@@ -47,7 +47,7 @@ class CsrGraph:
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> "CsrGraph":
-        """From any two-dimensional scipy.sparse matrix or array. Repeated entries are summed."""
+        """Builds a graph from any two-dimensional scipy.sparse matrix or array. Repeated entries are summed."""
         if not hasattr(matrix, "tocsr") or matrix.ndim != 2:
             raise TypeError(f"matrix must be a two-dimensional scipy.sparse matrix, got {type(matrix).__name__}")
         csr = matrix.tocsr()
@@ -59,7 +59,7 @@ class CsrGraph:
 
     @classmethod
     def from_torch(cls, matrix: Tensor) -> "CsrGraph":
-        """From a dense or sparse two-dimensional tensor, on its device."""
+        """Builds a graph from a dense or sparse two-dimensional tensor, on its device."""
         if not isinstance(matrix, Tensor) or matrix.ndim != 2:
             raise TypeError("matrix must be a two-dimensional torch.Tensor")
         if matrix.layout == torch.strided and matrix.dtype in INDICES and len(matrix) == 2:
@@ -75,7 +75,7 @@ class CsrGraph:
     def from_edge_index(
         cls, edge_index: Tensor, n_nodes: int, weights: Tensor | None = None, *, normalize: str | None = None
     ) -> "CsrGraph":
-        """From edges as PyTorch Geometric has them, on their device. A hop carries rows from sources to targets.
+        """Builds a graph from edges in PyTorch Geometric's form. A hop carries rows from sources to targets.
 
         Args:
             edge_index: integers [2, E], the sources and then the targets. Repeated edges are summed.
@@ -124,19 +124,22 @@ class CsrGraph:
 
     @property
     def device(self) -> torch.device:
+        """The device of the graph's arrays."""
         return self.values.device
 
     @property
     def nnz(self) -> int:
+        """The number of entries."""
         return len(self.columns)
 
     @cached_property
     def degrees(self) -> Tensor:
+        """The number of entries in each row."""
         return self.offsets.diff()
 
     @cached_property
     def transposed(self) -> "CsrGraph":
-        """Built at the first backward pass, then kept. Assign to it if you have the transpose at hand."""
+        """The transposed graph, which is built at the first backward pass and kept. You may assign your own."""
         order = self.columns.argsort(stable=True)
         # Unlike `bincount`, this does not wait for a GPU.
         counts = self.columns.new_zeros(self.shape[1]).index_add_(0, self.columns, torch.ones_like(self.columns))
@@ -145,7 +148,7 @@ class CsrGraph:
         return CsrGraph(_offsets_of(counts), *entries, self.shape[::-1])
 
     def take_rows(self, rows: Tensor) -> "CsrGraph":
-        """The matrix of the given rows, in their order."""
+        """Returns the graph of the given rows, in their order."""
         degrees = self.degrees[rows]
         offsets = _offsets_of(degrees)
         entries = torch.repeat_interleave(self.offsets[rows] - offsets[:-1], degrees)
@@ -159,7 +162,7 @@ class CsrGraph:
         return self._cast_values[dtype]
 
     def to(self, device: torch.device | str) -> "CsrGraph":
-        """The graph on `device`; itself if it is there already."""
+        """Returns a copy on `device`, or this graph if it is there already."""
         values = self.values.to(torch.device(device))
         if values is self.values:
             return self
@@ -171,7 +174,7 @@ class CsrGraph:
         return moved
 
     def to_torch(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A sparse CSR tensor that shares this graph's arrays."""
+        """Returns a sparse CSR tensor that shares this graph's arrays."""
         values = self.values_as(dtype or self.values.dtype)
         return torch.sparse_csr_tensor(self.offsets, self.columns, values, self.shape, check_invariants=False)
 

@@ -37,10 +37,10 @@ def sampled_softmax(
         temperature: a positive number, or a tensor of one such number, which gets its gradient.
         positive_ids: integers [...]. A negative with its query's positive id is an accidental hit and is left out.
         negative_ids: integers [M] or [..., M], which go with `positive_ids`. A negative with an id below 0 is padding
-            and is left out, whatever it holds.
+            and is left out, even if it holds NaN.
         positive_log_q, negative_log_q: the logQ correction, in the shapes of the ids: the logarithm of each item's
             chance to be sampled. They are constants.
-        valid: booleans [...]. Other queries are padding, whatever they hold.
+        valid: booleans [...]. Queries marked False are padding, and may even hold NaN.
         ignore_index: a query with this positive id is padding too. None means -100. Any other positive id below 0 is
             refused.
         reduction: "mean" or "sum" over the queries that are not padding (0 if there are none), or "none" for [...].

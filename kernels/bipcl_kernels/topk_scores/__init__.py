@@ -38,6 +38,7 @@ def topk_scores(
     Args:
         queries: [N, d].
         items: [V, d].
+        k: how many items to return for each query.
         bias: [V], added to each item's score for every query.
         exclude: (query indices [E], item indices [E]), the pairs that must not be returned.
         add: (query indices [E], item indices, values), terms that are added to those pairs' scores. The last two are
