@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ..errors import InputError
 from .ids import positions_in
 from .reading import ReadOptions, read_log
 from .reading.events import Events, Reading
-from .sequences import Integers, Sequences, stable_order
+from .sequences import Integers, Sequences, core_mask, stable_order
 from .times import Times
 
 
@@ -32,6 +33,7 @@ class Interactions:
         times: the time of each event, or None if the log has no times.
         reading: a record of how the log was read, and of the rows that were left out.
         item_names: a mapping from item id to name, for the items that have one.
+        whole: if the option `core` left events out, the log with those too. An update can then let them in.
     """
 
     user_ids: pd.Index
@@ -42,6 +44,7 @@ class Interactions:
     reading: Reading = field(default_factory=Reading)
     item_names: dict[Hashable, str] = field(default_factory=dict)
     """By item id, for the items that have one."""
+    whole: "Interactions | None" = None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], **options: Any) -> "Interactions":
@@ -50,12 +53,12 @@ class Interactions:
         Ids are kept as text, so `007` and `7` differ. The options `user`, `item` and `time` name columns, or give their
         positions from 0. docs/data.md lists all options.
         """
-        return cls.of(read_log(Path(path), ReadOptions.of(options)))
+        return read_interactions(Path(path), options)
 
     @classmethod
     def from_frame(cls, frame: Any, **options: Any) -> "Interactions":
         """Reads a pandas DataFrame or an Arrow table, with the options of `read`. Ids keep their type."""
-        return cls.of(read_log(frame, ReadOptions.of(options)))
+        return read_interactions(frame, options)
 
     @classmethod
     def from_columns(cls, users: ArrayLike, items: ArrayLike, times: ArrayLike | None = None) -> "Interactions":
@@ -89,10 +92,10 @@ class Interactions:
             item_names=events.item_names,
         )
 
-    def to_frame(self, times: bool = False) -> pd.DataFrame:
-        """Returns the columns user_id and item_id, with each user's events oldest first.
+    def to_frame(self, times: bool = True) -> pd.DataFrame:
+        """Returns the columns user_id, item_id and time, with each user's events oldest first.
 
-        With `times`, it adds the column time if the log has times.
+        The column time is absent if the log has no times, or with `times=False`.
         """
         users, items = self.user_ids[self.sequences.owners()], self.item_ids[self.sequences.items]
         frame = pd.DataFrame({"user_id": users, "item_id": items})
@@ -103,6 +106,14 @@ class Interactions:
         return dataclasses.replace(
             self, sequences=self.sequences.keep(mask), times=self.times and self.times.take(mask)
         )
+
+    def part(self, mask: NDArray[np.bool_]) -> "Interactions":
+        """Returns a log of only the events where `mask` is true, without the users and items that then have none."""
+        sequences = self.sequences
+        events = Events(sequences.owners(), self.user_ids, sequences.items, self.item_ids, self.times, self.reading)
+        part = Interactions.of(events.take(np.flatnonzero(mask)))
+        names = {item: self.item_names[item] for item in part.item_ids.tolist() if item in self.item_names}
+        return dataclasses.replace(part, item_names=names)
 
     def first(self, counts: Integers) -> "Interactions":
         """Returns the log with only the first `counts[u]` events of each user u."""
@@ -155,3 +166,16 @@ class Interactions:
 
     def __repr__(self) -> str:
         return f"Interactions({', '.join(f'{count:,} {name}' for name, count in self.counts().items())})"
+
+
+def read_interactions(source: Any, options: dict[str, Any], earlier: Reading | None = None) -> Interactions:
+    """`source` is a Path or a table. `earlier` is the reading of a log that this one follows."""
+    chosen = ReadOptions.of(options)
+    log = Interactions.of(read_log(source, chosen, earlier))
+    if chosen.core == 1 or (is_inside := core_mask(log.sequences.owners(), log.sequences.items, chosen.core)).all():
+        return log
+    reason, count = f"outside the {chosen.core}-core", int(np.count_nonzero(~is_inside))
+    if not is_inside.any():
+        raise InputError(f"No event is left. Rows left out, {reason}: {count:,}.")
+    reading = log.reading | Reading(left_out=log.reading["left_out"] | {reason: count})
+    return dataclasses.replace(log.part(is_inside), reading=reading, whole=log)

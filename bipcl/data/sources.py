@@ -10,8 +10,8 @@ from ..errors import InputError
 from .demo import demo_ratings
 from .download import CHECKSUMS, fetch_split_folder
 from .folder import PARTS, read_split_folder
-from .interactions import Interactions
-from .reading import ReadOptions, read_log
+from .interactions import Interactions, read_interactions
+from .reading import ReadOptions
 from .reading.events import Reading
 from .reading.options import FILTERS, LAYOUT, UnknownColumnsError
 from .split import Split, split_log
@@ -68,13 +68,13 @@ def _read(source: Any, options: dict[str, Any], earlier: Reading) -> Interaction
     # A day's events have no core of their own, so merging applies that to the whole.
     inherited = {name: value for name, value in earlier.get("options", {}).items() if name != "core"}
     try:
-        return Interactions.of(read_log(source, ReadOptions.of(inherited | options), earlier))
+        return read_interactions(source, inherited | options, earlier)
     except UnknownColumnsError:
         if not inherited.keys() & LAYOUT:
             raise
     # This log is laid out differently. The filters still hold.
     filters = {name: value for name, value in inherited.items() if name not in LAYOUT}
-    return Interactions.of(read_log(source, ReadOptions.of(filters | options), earlier))
+    return read_interactions(source, filters | options, earlier)
 
 
 def _refuse_options(options: dict[str, Any], reason: str) -> None:

@@ -9,6 +9,9 @@ from .sequences import Integers, dense_ranks
 
 FRACTION = 10**12
 """A fraction is counted in this many parts of a whole."""
+EPOCH_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+EPOCH_SECONDS = (6e8, 4e9)
+"""Numbers are shown as dates if their median, in one of those units, falls between 1989 and 2096."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +50,22 @@ class Times:
             return self.keys[0].astype("datetime64[us]")
         return self.keys[0] + self.keys[1] / FRACTION if self.keys[1:2].any() else self.keys[0]
 
-    def span(self) -> str:
-        values = self.values()
-        first, last = values.min(), values.max()
+    def dates(self) -> NDArray[np.datetime64] | None:
+        """The first time column as dates in UTC, if it holds dates or counts seconds, or a finer unit, since 1970."""
         if self.are_dates:
-            unit = "D" if last - first > np.timedelta64(2, "D") else "s"
-            first, last = (str(date.astype(f"datetime64[{unit}]")).replace("T", " ") for date in (first, last))
-        return f"from {first} to {last}" if self.are_dates else f"from time {first} to {last}"
+            return self.values()
+        typical = np.median(self.keys[0]) if self.keys.size else 0
+        for unit, per_second in EPOCH_UNITS.items():
+            if EPOCH_SECONDS[0] < typical / per_second < EPOCH_SECONDS[1]:
+                return self.keys[0].astype(f"datetime64[{unit}]").astype("datetime64[us]")
+        return None
+
+    def span(self) -> str:
+        if (dates := self.dates()) is None:
+            return f"from time {self.values().min()} to {self.values().max()}"
+        unit = "D" if np.ptp(dates) > np.timedelta64(2, "D") else "s"
+        first, last = (str(date.astype(f"datetime64[{unit}]")).replace("T", " ") for date in (dates.min(), dates.max()))
+        return f"from {first} to {last}"
 
 
 def mixes_units(numbers: Integers) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ..ids import as_text, without_zero_fraction
-from ..sequences import Integers, core_mask
+from ..sequences import Integers
 from .cells import is_absent
 from .columns import Columns
 from .conditions import Condition
@@ -58,10 +58,6 @@ def apply_filters(rows: Rows, cells: Cells, columns: Columns, options: ReadOptio
             is_among = _is_among(cells[at], condition.values, str(condition.column), is_later)
             holds = is_among if condition.operator == "=" else ~is_among
         rows.leave_out(f"not {condition}", ~holds)
-    if options.core > 1:
-        is_outside = rows.keep.copy()
-        is_outside[rows.keep] = ~core_mask(rows.users[rows.keep], rows.items[rows.keep], options.core)
-        rows.leave_out(f"outside the {options.core}-core", is_outside)
 
 
 def _is_among(column: Any, wanted: list[str], what: str, may_be_absent: bool) -> NDArray[np.bool_]:
