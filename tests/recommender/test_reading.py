@@ -72,6 +72,7 @@ def test_known_files(read, name):
         ("1700000000.123456788", "1700000000.123456789"),
         ("9.5", "1e1"),
         ("9,5", "10,25"),
+        ("999", "1\u202f000"),
         ("978,300,760", "1,000,000,000"),
         ("2024-03-01T10:00:00+01:00", "2024-03-01 09:30:00Z"),
         ("2024-03-01 10:00:00.000000001", "2024-03-01 10:00:00.000000002"),
@@ -109,7 +110,7 @@ def test_ids_stay_as_written(read):
 def test_any_id_survives_csv(tmp_path_factory, ids):
     path = tmp_path_factory.mktemp("ids") / "log.csv"
     pd.DataFrame({"user": "u", "item": ids}).to_csv(path, index=False)
-    assert lists(Interactions.read(path)) == {"u": ids}
+    assert lists(Interactions.read(path, whole_ids=True)) == {"u": ids}
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])

@@ -16,9 +16,12 @@ from .events import Events, Reading
 from .files import open_file
 from .filters import Rows, apply_filters
 from .frames import open_frame
+from .lists import refuse_lists
 from .names import given_names, most_frequent_names
 from .options import ReadOptions
-from .order import read_keys, refuse_other_orders
+from .order import read_keys
+from .outliers import far_from_the_rest
+from .rivals import refuse_other_orders
 from .source import Cells, Source
 
 __all__ = ["ReadOptions", "read_log"]
@@ -41,11 +44,13 @@ def _opened(log: Any, options: ReadOptions) -> Iterator[Source]:
 
 
 def _to_events(source: Source, options: ReadOptions, earlier: Reading, ids_as_text: bool) -> Events:
-    columns = choose_columns(source.names, source.sample, options, earlier)
+    columns = choose_columns(source, options, earlier)
     cells = source.read(columns.used)
     with ThreadPoolExecutor(2) as pool:
         (users, user_ids), (items, item_ids) = pool.map(encode_ids, (cells[columns.user], cells[columns.item]))
     cells = {at: cells[at] for at in columns.besides_ids}  # The ids' text takes most of the memory.
+    if not options.whole_ids:
+        refuse_lists(source.names, columns.item, item_ids)
     if ids_as_text:
         user_ids, item_ids = as_texts(user_ids), as_texts(item_ids)
     events = Events(users, user_ids, items, item_ids, times=None)
@@ -67,8 +72,10 @@ def _to_events(source: Source, options: ReadOptions, earlier: Reading, ids_as_te
         keys = [cells[at] for at in columns.time]
         times, spelling = read_keys(keys, options.time_format, earlier, lambda row: rows.place_of(kept[row]))
         reading |= spelling
+        if (dates := times.dates()) is not None:
+            reading["time_outliers"] = int(np.count_nonzero(far_from_the_rest(dates)))
     rivals = {source.names[at] or str(at): cells[at] for at in columns.rivals}
-    refuse_other_orders(events.users, reading["columns"]["time"] or None, times, rivals)
+    refuse_other_orders(events.users, reading["columns"]["time"], times, rivals)
     return events._replace(times=times, reading=reading, item_names=names)
 
 

@@ -54,7 +54,10 @@ def encode_ids(column: Any) -> tuple[Integers, pd.Index]:
     """A code for each row, -1 where it is blank, and the ids that the codes stand for."""
     kind = column.type
     if pa.types.is_nested(kind):
-        raise InputError(f"Ids must be text or numbers, but a column of them is nested: {kind}.")
+        raise InputError(
+            f"Ids must be text or numbers, but a column of them is nested: {kind}. "
+            "If it holds lists, write one row for each event, as pandas' `explode` does."
+        )
     if len(column) == column.null_count:
         return np.full(len(column), -1, np.int32), pd.Index([])
     encoded = column.cast(getattr(kind, "storage_type", kind)).dictionary_encode().combine_chunks()

@@ -10,11 +10,15 @@ from ..times import Times
 
 
 class Reading(TypedDict, total=False):
-    """How a log was read. A saved model keeps it, to read later logs in the same way."""
+    """How a log was read. A saved model keeps it, to read later logs in the same way.
+
+    Users can be erased from a model, so this holds no id from the log.
+    """
 
     options: dict[str, Any]
     """Those that were given."""
     header: list[str]
+    """A nested field counts as one column, here and in `filter_columns`."""
     columns: dict[str, str]
     """The names of the user, item and time columns."""
     filter_columns: dict[str, list[str]]
@@ -22,6 +26,8 @@ class Reading(TypedDict, total=False):
     time_format: str
     day_and_month: str | None
     """The spelling that was taken, if the dates have one in which day and month could be swapped."""
+    time_outliers: int
+    """How many events are dated years away from the rest. They are kept."""
     users: int
     items: int
     events: int

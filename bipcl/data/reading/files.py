@@ -3,10 +3,10 @@
 import contextlib
 import csv
 import dataclasses
+import functools
+import io
 import itertools
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,8 +22,9 @@ from .lines import kind_of_lines, open_lines
 from .options import ReadOptions
 from .parts import joined, list_parts
 from .records import open_json
-from .source import SAMPLE_ROWS, Cells, Source
+from .source import FIRST_ROWS, Cells, Source
 from .table import open_table
+from .text import Text, read_pieces
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 FORMAT_OF_SUFFIX = {
@@ -39,22 +40,21 @@ def open_file(path: Path, options: ReadOptions, keys: Keys) -> Iterator[Source]:
     """Any InputError that is raised while the file is open gains its path."""
     if not path.exists():
         raise InputError(f"There is no file {path}.")
-    with _naming(path), tempfile.TemporaryDirectory() as scratch:
+    with _naming(path):
         if path.is_dir():
-            parts = enumerate(list_parts(path))
-            source = joined({name: _open_part(path, name, Path(scratch, str(at)), options, keys) for at, name in parts})
+            source = joined({name: _open_part(path, name, options, keys) for name in list_parts(path)})
         else:
-            source = _open(path, Path(scratch, "copy"), options, keys)
+            source = _open(path, options, keys)
         yield dataclasses.replace(source, read=lambda used: {at: trimmed(x) for at, x in source.read(used).items()})
 
 
-def _open_part(folder: Path, name: Path, copy: Path, options: ReadOptions, keys: Keys) -> Source:
+def _open_part(folder: Path, name: Path, options: ReadOptions, keys: Keys) -> Source:
     def read(used: list[int]) -> Cells:
         with _naming(name):
             return source.read(used)
 
     with _naming(name):
-        source = _open(folder / name, copy, options, keys)
+        source = _open(folder / name, options, keys)
     return dataclasses.replace(source, read=read)
 
 
@@ -66,7 +66,7 @@ def _naming(path: Path) -> Iterator[None]:
         raise type(error)(f"{path}: {error}") from error
 
 
-def _open(path: Path, copy: Path, options: ReadOptions, keys: Keys) -> Source:
+def _open(path: Path, options: ReadOptions, keys: Keys) -> Source:
     name = Path(path.name.lower())
     suffix = Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
     kind = options.format or FORMAT_OF_SUFFIX.get(suffix)
@@ -74,52 +74,34 @@ def _open(path: Path, copy: Path, options: ReadOptions, keys: Keys) -> Source:
         raise InputError(f"It is a compressed archive. Unpack it, or compress one file as {', '.join(COMPRESSED)}.")
     if kind == "parquet":
         return _open_parquet(path)
+    text: Text = functools.partial(read_pieces, path, options.encoding)
     if kind == "spreadsheet":
-        _copy_sheet(path, copy, options.sheet)
+        text = functools.partial(iter, [_sheet_as_csv(path, options.sheet)])
         options = dataclasses.replace(options, separator=",", quote='"')
-    else:
-        _copy_text(path, copy, options.encoding)
-    with copy.open(encoding="utf-8") as file:
-        lines = list(itertools.islice(iter(lambda: file.readline(csv.field_size_limit()), ""), SAMPLE_ROWS))
+    lines = _first_lines(text)
     if not "".join(lines).strip():
         raise InputError("The file is empty.")
     if kind == "json":
-        return open_json(copy, lines)
+        return open_json(text, lines)
     if kind is None and re.match(r"""\s*\[?\s*\{\s*["']""", "".join(lines)):
         raise InputError("It looks like JSON. Pass --format json (format=).")
     if kind != "sequences" and (layout := find_table(lines, options, keys)):
         is_never_quoted = suffix == ".inter" or len(layout.separator) > 1
-        return open_table(copy, layout, options.quote or ("none" if is_never_quoted else None))
+        return open_table(text, layout, options.quote or ("none" if is_never_quoted else None))
     if kind == "sequences":
-        return open_lines(copy, expected=None)
+        return open_lines(text, expected=None)
     if kind is None and suffix == ".txt" and keys == {"user": None, "item": None} and (found := kind_of_lines(lines)):
-        return open_lines(copy, expected=found)
+        return open_lines(text, expected=found)
     raise no_table_error(lines, keys)
 
 
-def _copy_text(path: Path, copy: Path, encoding: str) -> None:
-    """DuckDB refuses mixed line ends and most encodings. The copy is plain UTF-8, with one kind of line end."""
-    from xopen import xopen
-
-    try:
-        with (
-            xopen(path, "rt", threads=0, encoding=encoding) as source,
-            copy.open("w", encoding="utf-8", newline="\n") as target,
-        ):
-            shutil.copyfileobj(source, target, 1 << 20)
-    except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"It is not {encoding.removesuffix('-sig')} text ({error}). Name its encoding with --encoding, "
-            "or its kind with --format if it is a spreadsheet or Parquet."
-        ) from error
-    except Exception as error:  # Each decompressor has errors of its own. Only the system's have a number.
-        if getattr(error, "errno", None) is not None:
-            raise InputError(f"It cannot be copied to the temporary folder {copy.parents[1]}: {error}") from error
-        raise InputError(f"The compressed file is damaged or cut short ({error}).") from error
+def _first_lines(text: Text) -> list[str]:
+    start = io.StringIO(next(text(), ""))
+    return list(itertools.islice(iter(lambda: start.readline(csv.field_size_limit()), ""), FIRST_ROWS))
 
 
-def _copy_sheet(path: Path, copy: Path, sheet: str | None) -> None:
-    """As CSV, in which titles and the header are then found as usual."""
+def _sheet_as_csv(path: Path, sheet: str | None) -> str:
+    """Titles and the header are then found as usual."""
     import python_calamine
 
     try:
@@ -129,7 +111,7 @@ def _copy_sheet(path: Path, copy: Path, sheet: str | None) -> None:
     filled = [name for name, cells in sheets.items() if len(cells)]
     if (sheet is None and len(filled) > 1) or sheet not in (None, *filled):
         raise InputError(f"Its sheets are {', '.join(map(repr, filled))}. Choose one with --sheet (sheet=).")
-    sheets[sheet or (filled or list(sheets))[0]].to_csv(copy, header=False, index=False, lineterminator="\n")
+    return sheets[sheet or (filled or list(sheets))[0]].to_csv(header=False, index=False, lineterminator="\n")
 
 
 def _open_parquet(path: Path) -> Source:
@@ -143,4 +125,4 @@ def _open_parquet(path: Path) -> Source:
         except pa.ArrowException as error:
             raise InputError(f"It cannot be read as a Parquet event log: {error}") from error
 
-    return open_arrow(read(None, SAMPLE_ROWS), lambda names: read(names, None))
+    return open_arrow(read(None, FIRST_ROWS), lambda names: read(names, None))

@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from ...errors import InputError
 from .cells import decoded
-from .source import SAMPLE_ROWS, Cells, Source
+from .source import FIRST_ROWS, Cells, Source, first_values
 
 
 def open_frame(frame: Any) -> Source:
     if isinstance(frame, pd.DataFrame):
         return Source(
             names=list(map(str, frame.columns)),
-            sample=frame.head(SAMPLE_ROWS).to_numpy(object).tolist(),
+            examples=first_values(frame.head(FIRST_ROWS).to_numpy(object).tolist(), frame.shape[1]),
             read=lambda used: {at: decoded(_from_pandas(frame.iloc[:, at])) for at in used},
         )
     if not hasattr(frame, "__arrow_c_stream__"):
@@ -24,7 +24,7 @@ def open_frame(frame: Any) -> Source:
             f"The data must be a path, a name, a pandas DataFrame or an Arrow table, got {type(frame).__name__}."
         )
     table = pa.table(frame)
-    return open_arrow(table[:SAMPLE_ROWS], lambda _: table)
+    return open_arrow(table[:FIRST_ROWS], lambda _: table)
 
 
 def open_arrow(head: pa.Table, read_columns: Callable[[list[str]], pa.Table]) -> Source:
@@ -39,7 +39,7 @@ def open_arrow(head: pa.Table, read_columns: Callable[[list[str]], pa.Table]) ->
         return {at: decoded(_column(table, paths[at])) for at in used}
 
     columns = [_column(head, path).to_pylist() for path in paths]
-    return Source([".".join(path) for path in paths], list(zip(*columns, strict=True)), read)
+    return Source([".".join(path) for path in paths], first_values(zip(*columns, strict=True), len(paths)), read)
 
 
 def _column(table: pa.Table, path: tuple[str, ...]) -> Any:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InputError
-from .columns import matches, option_for
 from .options import Column, ReadOptions, UnknownColumnsError
+from .source import first_values
+from .titles import matches, option_for
 
 SEPARATORS = ("::", "\t", ";", "|", ",", " ")
 
@@ -28,7 +29,7 @@ class TableLayout:
     """How many of those have text, besides the header."""
     has_single_quotes: bool
     """Whether the first line has a cell in them."""
-    sample: list[list[str]]
+    examples: list[object]
 
 
 def find_table(lines: list[str], options: ReadOptions, keys: Keys) -> TableLayout | None:
@@ -63,7 +64,8 @@ def _layout(lines: list[str], separator: str, rows: list[list[str]], top: int, n
     first_line = top + any(names)
     wrapped = rf"(^|{re.escape(separator)}) *'[^']*' *($|{re.escape(separator)})"
     has_single_quotes = bool(re.search(wrapped, lines[top]))
-    return TableLayout(separator, names, first_line, len(above), has_single_quotes, rows[first_line:])
+    examples = first_values(rows[first_line:], len(names))
+    return TableLayout(separator, names, first_line, len(above), has_single_quotes, examples)
 
 
 def no_table_error(lines: list[str], keys: Keys) -> UnknownColumnsError:

@@ -1,16 +1,23 @@
 """Text with one `user item` or `user item item …` to a line."""
 
 import re
-from pathlib import Path
 from typing import Literal
 
 import pyarrow.compute as pc
 
 from ...errors import InputError
 from .source import Cells, Source
-from .sql import literal_path, query
+from .sql import query
+from .text import Text, plain_copy
 
 Kind = Literal["pairs", "sequences"]
+
+USERS_AND_ITEMS = r"""
+    SELECT words[1] AS user_id, len(words) AS width, CASE WHEN len(words) > 1 THEN words[2:] ELSE [''] END AS items
+    FROM (SELECT regexp_extract_all(line, '\S+') AS words FROM read_csv($path, columns = {'line': 'VARCHAR'},
+        delim = chr(1), quote = '', header = false, auto_detect = false, max_line_size = 30_000_000,
+        hive_partitioning = false))
+    WHERE len(words) > 0"""
 
 
 def kind_of_lines(lines: list[str]) -> Kind | None:
@@ -29,19 +36,12 @@ def kind_of_lines(lines: list[str]) -> Kind | None:
     return None if len(widths) == 1 or has_columns or has_measures or mixes_kinds else "sequences"
 
 
-def open_lines(path: Path, expected: Kind | None) -> Source:
+def open_lines(text: Text, expected: Kind | None) -> Source:
     """`expected` is what the first lines suggested, which all must bear out. None: the user has said so."""
 
     def read(used: list[int]) -> Cells:
-        table = query(
-            r"""SELECT words[1] AS user_id, len(words) AS width,
-                CASE WHEN len(words) > 1 THEN words[2:] ELSE [''] END AS items
-            FROM (SELECT regexp_extract_all(line, '\S+') AS words FROM read_csv($path, columns = {'line': 'VARCHAR'},
-                delim = chr(1), quote = '', header = false, auto_detect = false, max_line_size = 30_000_000,
-                hive_partitioning = false))
-            WHERE len(words) > 0""",
-            {"path": literal_path(path)},
-        )
+        with plain_copy(text) as copy:
+            table = query(USERS_AND_ITEMS, {"path": copy.pattern()})
         remedy = "If they are all items, use --format sequences; for a table, give --user and --item."
         if expected == "pairs" and (row := pc.index(pc.greater(table["width"], 2), True).as_py()) >= 0:
             raise InputError(
@@ -51,4 +51,4 @@ def open_lines(path: Path, expected: Kind | None) -> Source:
             raise InputError(f"The lines look like `user item item …`, but a user has more than one. {remedy}")
         return {0: table["user_id"].take(pc.list_parent_indices(table["items"])), 1: pc.list_flatten(table["items"])}
 
-    return Source(["user_id", "item_id"], [], read)
+    return Source(["user_id", "item_id"], [None, None], read)

@@ -11,9 +11,9 @@ import pyarrow as pa
 from ..ids import IdMap
 from ..sequences import Integers
 from .cells import encode_ids, trimmed
-from .columns import find_column, matches
 from .files import open_file
 from .options import ReadOptions
+from .titles import find_column, matches
 
 
 def most_frequent_names(items: Integers, item_ids: pd.Index, cells: Any) -> dict[Hashable, str]:

@@ -43,6 +43,7 @@ class ReadOptions:
     quote: str | None = None
     sheet: str | None = None
     missing: Sequence[str] | None = None
+    whole_ids: bool = False
     header: bool | None = None
     encoding: str = "utf-8-sig"
     given: frozenset[str] = field(default=frozenset(), repr=False)

@@ -1,7 +1,9 @@
 """A folder of parts as one log, as Spark and most warehouses write them."""
 
+import dataclasses
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -9,7 +11,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ...errors import InputError
-from .source import Cells, Source
+from .source import Cells, Source, first_values
 
 
 def list_parts(folder: Path) -> list[Path]:
@@ -29,16 +31,22 @@ def list_parts(folder: Path) -> list[Path]:
 
 def joined(parts: dict[Path, Source]) -> Source:
     """The parts must have the same columns. A folder such as `event=view` gives the parts in it one more."""
-    parts = {name: _with_partitions(name, source) for name, source in parts.items()}
+    parts = {name: _with_constants(source, _partitions(name)) for name, source in parts.items()}
+    if all(source.has_optional_columns for source in parts.values()):
+        blanks = dict.fromkeys(column for source in parts.values() for column in source.names)
+        parts = {name: _with_constants(source, blanks) for name, source in parts.items()}
     first_name, first = next(iter(parts.items()))
     for name, source in parts.items():
         if sorted(source.names) != sorted(first.names):
             raise InputError(f"{name} has the columns {source.names}, but {first_name} has {first.names}.")
 
+    def places(source: Source, used: Sequence[int]) -> list[int]:
+        return list(used) if source.names == first.names else [source.names.index(first.names[at]) for at in used]
+
     def read(used: list[int]) -> Cells:
         tables = []
         for source in parts.values():
-            own = used if source.names == first.names else [source.names.index(first.names[at]) for at in used]
+            own = places(source, used)
             cells = source.read(own)
             tables.append(pa.table([cells[at] for at in own], names=list(map(str, used))))
         try:
@@ -46,13 +54,20 @@ def joined(parts: dict[Path, Source]) -> Source:
         except pa.ArrowException as error:
             raise InputError(f"A column's type differs between the parts: {error}") from error
 
-    sample = next((source.sample for source in parts.values() if source.names == first.names and source.sample), [])
-    return Source(first.names, sample, read, left_out=sum((Counter(x.left_out) for x in parts.values()), Counter()))
+    width = len(first.names)
+    examples = ([source.examples[at] for at in places(source, range(width))] for source in parts.values())
+    left_out = sum((Counter(source.left_out) for source in parts.values()), Counter())
+    return Source(first.names, first_values(examples, width), read, left_out=left_out)
 
 
-def _with_partitions(name: Path, source: Source) -> Source:
+def _partitions(name: Path) -> dict[str, str]:
     pairs = (folder.split("=", 1) for folder in name.parts[:-1] if "=" in folder)
-    added = {key: unquote(value) for key, value in pairs if key not in source.names}
+    return {key: unquote(value) for key, value in pairs}
+
+
+def _with_constants(source: Source, constants: Mapping[str, str | None]) -> Source:
+    """With a column for each of the constants that it lacks."""
+    added = {name: value for name, value in constants.items() if name not in source.names}
     values, width = list(added.values()), len(source.names)
 
     def read(used: list[int]) -> Cells:
@@ -60,5 +75,4 @@ def _with_partitions(name: Path, source: Source) -> Source:
         rows = len(next(iter(cells.values())))
         return {at: cells[at] if at < width else pa.repeat(values[at - width], rows) for at in used}
 
-    sample = [[*row, *values] for row in source.sample]
-    return Source([*source.names, *added], sample, read, left_out=source.left_out)
+    return dataclasses.replace(source, names=[*source.names, *added], examples=[*source.examples, *values], read=read)

@@ -4,32 +4,42 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
-from .source import SAMPLE_ROWS, Cells, Source
-from .sql import literal_path, query
+from .source import Cells, Source
+from .sql import query
+from .text import Copy, Text, plain_copy
 
 RECORDS = "read_json_objects($path, format = 'auto', hive_partitioning = false)"
+FIRST_OF_EACH_SHAPE = f"""
+    SELECT json(arg_min(json, number)) AS json FROM (SELECT json, row_number() OVER () AS number FROM {RECORDS})
+    GROUP BY json_structure(json) ORDER BY min(number)"""
 
 FieldPath = tuple[str, ...]
 
 
-def open_json(path: Path, lines: list[str]) -> Source:
+def open_json(text: Text, lines: list[str]) -> Source:
     if re.match(r"\s*\[?\s*\{\s*u?'", "".join(lines)):
         raise InputError("These are Python literals, with single quotes, and not JSON. Write them with json.dumps.")
-    first = query(f"SELECT json(json) AS json FROM {RECORDS} LIMIT {SAMPLE_ROWS}", {"path": literal_path(path)})
-    records = [dict(_fields(json.loads(text))) for text in first["json"].to_pylist()]
-    paths = list(dict.fromkeys(field for record in records for field in record))
+    with plain_copy(text) as copy:
+        records = query(FIRST_OF_EACH_SHAPE, {"path": copy.pattern()})["json"].to_pylist()
+    examples: dict[FieldPath, object] = {}
+    for record in records:
+        for path, value in _fields(json.loads(record)):
+            if examples.get(path) is None:
+                examples[path] = None if value == "" else value
+    if not (paths := list(examples)):
+        raise InputError("It holds no JSON objects.")
 
     def read(used: list[int]) -> Cells:
-        return dict(zip(used, _read_fields(path, [paths[at] for at in used]), strict=True))
+        with plain_copy(text) as copy:
+            return dict(zip(used, _read_fields(copy, [paths[at] for at in used]), strict=True))
 
-    return Source([".".join(field) for field in paths], [[record.get(p) for p in paths] for record in records], read)
+    return Source([".".join(path) for path in paths], list(examples.values()), read, has_optional_columns=True)
 
 
 def _fields(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
@@ -38,7 +48,7 @@ def _fields(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]
         yield from _fields(inner, (*path, name))
 
 
-def _read_fields(path: Path, fields: list[FieldPath]) -> list[Any]:
+def _read_fields(copy: Copy, fields: list[FieldPath]) -> list[Any]:
     """As text. DuckDB makes floats of numbers with a fraction, so those rows are read again, exactly."""
     pointers = ["".join("/" + name.replace("~", "~0").replace("/", "~1") for name in field) for field in fields]
     columns = ", ".join(f"found[{at + 1}] ->> '$' AS c{at}" for at in range(len(fields)))
@@ -47,13 +57,13 @@ def _read_fields(path: Path, fields: list[FieldPath]) -> list[Any]:
             list_position([starts_with(x, '[') OR starts_with(x, '{{') FOR x IN found], true) AS nested,
             CASE WHEN list_bool_or([regexp_matches(x, '^-?\d+[.eE]') FOR x IN found]) THEN json END AS inexact
         FROM (SELECT json, json_extract(json, $pointers) AS found FROM {RECORDS})""",
-        {"path": literal_path(path), "pointers": pointers},
+        {"path": copy.pattern(), "pointers": pointers},
     )
     if len(nested := table["nested"].drop_null()):
         name = ".".join(fields[nested[0].as_py() - 1])
         raise InputError(
             f"The field {name!r} is nested. Name a field within an object by its path, as in '{name}.id'. "
-            "A list must be written out as one record for each event."
+            "If it holds a list, write one record for each event."
         )
     is_inexact = table["inexact"].is_valid().combine_chunks()
     exact: list[list[str | None]] = [[] for _ in fields]

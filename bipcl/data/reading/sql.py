@@ -1,18 +1,11 @@
 """DuckDB, imported on first use. Paths, names and values reach it only as parameters."""
 
-import glob
 import re
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from ...errors import InputError
-
-
-def literal_path(path: Path) -> str:
-    """DuckDB takes any path for a pattern."""
-    return glob.escape(str(path))
 
 
 def query(sql: str, parameters: dict[str, Any] | None = None, **tables: pa.Table) -> pa.Table:

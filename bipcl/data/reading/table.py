@@ -1,6 +1,5 @@
 """Reads a table in text under the one kind of quoting that accounts for all of its lines."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,8 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from .layout import TableLayout
 from .source import Cells, Source
-from .sql import literal_path, query
+from .sql import query
+from .text import Copy, Text, plain_copy
 
 CHOICE = "Say which quoting holds with --quote (quote=): '\"', \"'\", backslash or none."
 SCANNED_BYTES = 1 << 24
@@ -32,26 +32,27 @@ class Rows(NamedTuple):
     """Such as a last line "Total". Without quoting, the pieces of a cell of several lines look like that."""
 
 
-def open_table(path: Path, layout: TableLayout, quoting: str | None) -> Source:
-    # DuckDB drops, in silence, everything after a quote that is never closed. A last line of our own shows that.
-    with path.open("ab") as file:
-        file.write(b"\n\x02\n")
-
+def open_table(text: Text, layout: TableLayout, quoting: str | None) -> Source:
     def read(used: list[int]) -> Cells:
-        cells = _read_rows(path, layout, used, QUOTINGS[quoting]).cells if quoting else _read_any(path, layout, used)
+        # DuckDB drops, in silence, everything after a quote that is never closed. A last line of our own shows that.
+        with plain_copy(text, ending="\n\x02\n") as copy:
+            if quoting:
+                cells = _read_rows(copy, layout, used, QUOTINGS[quoting]).cells
+            else:
+                cells = _read_any(copy, layout, used)
         return dict(zip(used, cells.columns, strict=True))
 
     left_out = {"above the table": layout.title_lines} if layout.title_lines else {}
-    return Source(layout.names, layout.sample, read, layout.first_line + 1, left_out)
+    return Source(layout.names, layout.examples, read, layout.first_line + 1, left_out)
 
 
-def _read_any(path: Path, layout: TableLayout, used: list[int]) -> pa.Table:
+def _read_any(copy: Copy, layout: TableLayout, used: list[int]) -> pa.Table:
     """The usual quoting holds if it fits. But a stray quote can swallow lines and still fit, so then all are tried."""
     readings: dict[str, Rows] = {}
     failures = []
     for name in ["'"] * layout.has_single_quotes + ['"', "backslash", "none"]:
         try:
-            rows = _read_rows(path, layout, used, QUOTINGS[name])
+            rows = _read_rows(copy, layout, used, QUOTINGS[name])
         except InputError as error:
             failures.append(error)
             continue
@@ -74,7 +75,7 @@ def _looks_quoted(cells: pa.Table, layout: TableLayout) -> bool:
     return max(shares) > (0.5 if layout.separator == "\t" else 0)
 
 
-def _read_rows(path: Path, layout: TableLayout, used: list[int], quoting: Quoting) -> Rows:
+def _read_rows(copy: Copy, layout: TableLayout, used: list[int], quoting: Quoting) -> Rows:
     """Raises unless each line with anything on it belongs to a row, and each row has the table's columns."""
     width = len(layout.names)
     named = max((at + 1 for at, name in enumerate(layout.names) if name), default=width)
@@ -92,7 +93,7 @@ def _read_rows(path: Path, layout: TableLayout, used: list[int], quoting: Quotin
             header = false, auto_detect = false, null_padding = true, nullstr = chr(1), parallel = false,
             hive_partitioning = false)""",
         {
-            "path": literal_path(path),
+            "path": copy.pattern(),
             "columns": {f"c{at}": "VARCHAR" for at in range(width + 1)},
             "separator": layout.separator,
             "skip": layout.first_line,
@@ -107,7 +108,7 @@ def _read_rows(path: Path, layout: TableLayout, used: list[int], quoting: Quotin
             "Was a column added or removed midway, or is a separator not quoted? For other quoting, see --quote."
         )
     more_lines = pc.sum(table["more_lines"]).as_py()
-    if lost := _filled_lines(path, layout.first_line) - len(table) - more_lines:
+    if lost := _filled_lines(copy, layout.first_line) - len(table) - more_lines:
         raise InputError(f"{abs(lost):,} lines cannot be accounted for, probably because of a stray quote. {CHOICE}")
     table = table[:-1]
     if pc.any(table["is_empty"]).as_py():
@@ -115,8 +116,8 @@ def _read_rows(path: Path, layout: TableLayout, used: list[int], quoting: Quotin
     return Rows(table.select(range(len(used))), more_lines > 0, bool(pc.any(table["is_short"]).as_py()))
 
 
-def _filled_lines(path: Path, skip: int) -> int:
-    with path.open("rb") as file:
+def _filled_lines(copy: Copy, skip: int) -> int:
+    with copy.path().open("rb") as file:
         for _ in range(skip):
             file.readline()
         count, last = 0, b"\n"
