@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Every run behind docs/accuracy.md. It takes hours on two cores.
-#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON BEAUTY_SEQUENCES MOVIELENS_1M INVOICES
+#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON BEAUTY_SEQUENCES MOVIELENS_1M INVOICES STEAM TIMED_BEAUTY
 # The peers' environments need `rectools[torch]`, and `recbole` with `numpy<2`.
 set -euo pipefail
 results=$(dirname "$0")/results/accuracy
@@ -30,6 +30,8 @@ for seed in 0 1 2; do
     protocol next-month "$8" --seed $seed
 done
 protocol last-event "$7"
+protocol later-tenth "$9"
+protocol later-tenth "${10}"
 protocol pass books-tenth
 protocol pass books
 cosine='"loss": "sampled_softmax", "n_negatives": 128, "lightning_module_kwargs": {"logits_t": 0.1},

@@ -16,6 +16,7 @@ PUBLISHED = {
     "beauty": (0.1277, 0.1861, 0.0909, 0.1052, 0.2074, 0.2839),
     "yelp": (0.1228, 0.2190, 0.0963, 0.1274, 0.2343, 0.3943),
 }
+TIMED_LOGS = {"invoices": "The shop", "steam": "Steam", "beauty_timed": "Timed Beauty"}
 PUBLISHED_ABLATIONS = {
     "beauty": (0.1277, 0.1118, 0.1222, 0.1186, 0.1217, 0.1204, 0.1115, 0.1198, 0.1230),
     "yelp": (0.1228, 0.1067, 0.1174, 0.1142, 0.1160, 0.1158, 0.1106, 0.1133, 0.1175),
@@ -88,6 +89,43 @@ def protocols() -> Rows:
             }
         )
     return rows
+
+
+def timed_runs() -> dict[str, pd.Series]:
+    """The means over seeds, with nested keys joined by dots."""
+    runs = protocol_runs("next-month") | protocol_runs("later-tenth")
+    return {title: pd.json_normalize(runs[data]).mean(numeric_only=True) for data, title in TIMED_LOGS.items()}
+
+
+def forecasts() -> Rows:
+    return [
+        {
+            "recall@20": title,
+            "reported by training": f"{run['reported.model_value']:.4f}",
+            "in the next period": f"{run['verdict.model_value']:.4f}",
+            "reported / next": f"{run['reported.model_value'] / run['verdict.model_value']:.2f}",
+            "best baseline in the next period": f"{run['verdict.baseline_value']:.4f}",
+        }
+        for title, run in timed_runs().items()
+    ]
+
+
+def completion() -> Rows:
+    def both(run: pd.Series, ranker: str) -> str:
+        return ", ".join(f"{run[f'completion.shown.{count}.{ranker}.precision@10']:.3f}" for count in (1, 3))
+
+    return [
+        {
+            "precision@10 from one item, and from three": title,
+            "`complete`": both(run, "model"),
+            "cosine": both(run, "cosine"),
+            "bestsellers": both(run, "bestsellers"),
+            "most listed item: in tested lists for one item": f"{run['completion.shown.1.model.top_item_share']:.0%}",
+            "on all product pages": f"{run['completion.top_item_share']:.0%}",
+            "ms a basket": f"{run['completion.ms']:.1f}",
+        }
+        for title, run in timed_runs().items()
+    ]
 
 
 def passes() -> Rows:
@@ -185,6 +223,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "paper": against_the_paper,
     "ablations": ablations,
     "protocols": protocols,
+    "forecasts": forecasts,
+    "completion": completion,
     "passes": passes,
     "peers": against_peers,
     "dsie games": lambda: dsie("games"),

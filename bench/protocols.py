@@ -2,12 +2,16 @@
 
 python bench/protocols.py last-event FILE    FILE has one `user item item …` line a user
 python bench/protocols.py next-month FILE    FILE is Online Retail's invoices
+python bench/protocols.py later-tenth FILE   FILE is an event log with a column `timestamp`
 python bench/protocols.py pass SIZE          one pass over a generated log, such as books or books-tenth
 """
 
 import argparse
 import json
+import statistics
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +45,15 @@ def next_month(path: str, model: Recommender) -> dict[str, Any]:
     log = pd.read_csv(path, dtype={"StockCode": str}, parse_dates=["InvoiceDate"])
     is_later = log.InvoiceDate >= log.InvoiceDate.max() - pd.Timedelta(days=30)
     seconds = _fit(model, log[~is_later], item="StockCode", time="InvoiceDate", where="Quantity>0")
-    results = model.evaluate(log[is_later])
-    reported = {"reported": model.metrics["verdict"], "verdict": results["verdict"]}
-    return _summary(results, "recall@20", model) | reported | {"seconds": seconds}
+    return _on_later_events(model, log[is_later]) | {"seconds": seconds}
+
+
+def later_tenth(path: str, model: Recommender) -> dict[str, Any]:
+    """Train on the events up to the 90th percentile of time, and test returning users on the others."""
+    log = pd.read_csv(path)
+    is_later = log.timestamp > log.timestamp.quantile(0.9)
+    seconds = _fit(model, log[~is_later])
+    return _on_later_events(model, log[is_later]) | {"seconds": seconds, "data": Path(path).parent.name}
 
 
 def one_pass(size: str, model: Recommender) -> dict[str, Any]:
@@ -70,6 +80,24 @@ def _fit(model: Recommender, log: pd.DataFrame, **reading: Any) -> float:
     return time.perf_counter() - started
 
 
+def _on_later_events(model: Recommender, later: pd.DataFrame) -> dict[str, Any]:
+    results = model.evaluate(later)
+    return _summary(results, "recall@20", model) | {
+        "reported": model.metrics["verdict"],
+        "verdict": results["verdict"],
+        "completion": results["completion"] | _product_pages(model),
+    }
+
+
+def _product_pages(model: Recommender) -> dict[str, float]:
+    """The share of all items' lists that hold the most listed item, and the median time for a basket of three."""
+    items = model.fitted.item_ids.tolist()
+    pages = model.complete({item: [item] for item in items})
+    baskets = [{"cart": items[at : at + 3]} for at in range(1000)]
+    seconds = [timeit.timeit(partial(model.complete, basket), number=1) for basket in baskets]
+    return {"top_item_share": pages.item_id.value_counts().max() / len(items), "ms": 1000 * statistics.median(seconds)}
+
+
 def _summary(results: dict[str, Any], metric: str, model: Recommender) -> dict[str, Any]:
     rankers = {"both": results, **results["alone"], **results["baselines"]}
     values = {name: of["test"][metric] for name, of in rankers.items()}
@@ -82,7 +110,7 @@ def _summary(results: dict[str, Any], metric: str, model: Recommender) -> dict[s
 
 
 def main() -> None:
-    protocols = {"last-event": last_event, "next-month": next_month, "pass": one_pass}
+    protocols = {"last-event": last_event, "next-month": next_month, "later-tenth": later_tenth, "pass": one_pass}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("protocol", choices=protocols)
     parser.add_argument("data")

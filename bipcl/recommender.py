@@ -1,18 +1,14 @@
-"""The public face: fit, evaluate, recommend, explain, save and load."""
+"""The public face: fit, evaluate, recommend, complete, explain, update, forget, save and load."""
 
 import contextlib
 import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
-import torch
-import torch.nn.functional as F
-
-import bipcl_kernels as bk
 
 from . import distributed
 from .data.ids import as_list
@@ -25,20 +21,26 @@ from .evaluation.protocol import evaluate_saved
 from .evaluation.report import render_report
 from .models import MODELS
 from .models.base import PRESETS
-from .scoring.fitted import Fitted
-from .scoring.scorer import Scorer
+from .scoring.completer import Completer
+from .scoring.fitted import Fitted, some_ids
+from .scoring.ranker import Ranker, limited
+from .serving.candidates import candidates_of
 from .serving.explain import Explanation, explain
 from .serving.export import export
+from .serving.similar import similar_items
 from .serving.tables import as_frame, write_frames
 from .settings import as_cutoffs
 from .storage.model_file import load_model, save_model
-from .storage.run_folder import RunFolder
+from .storage.run_folder import ITEM_IDS, RunFolder
 from .training.fit import fit
+from .training.forget import forget, unknown_ids
+from .training.late_completer import with_completer
 from .training.recipe import Recipe
 from .training.update import update
 
 Folder = str | os.PathLike[str]
 Ids = Iterable[Hashable]
+UnknownUsers = Literal["error", "popular"]
 
 WRITTEN_ROWS = 1 << 19
 """How many rows of recommendations are held at a time on their way to a file."""
@@ -130,6 +132,7 @@ class Recommender:
         data: Data,
         *,
         append: bool | None = None,
+        force: bool = False,
         steps: int | None = None,
         progress: bool = True,
         **reading: Any,
@@ -142,6 +145,8 @@ class Recommender:
         Args:
             data: the newer log, in any form that `fit` takes.
             append: True says that all events of a log without times are new. False replaces the known events.
+            force: whether to take a log that looks like known events with other times or ids, or that would replace
+                most of the model's events. By default such a log is refused.
             steps: how many steps to train. The default is a tenth of the first training.
             progress: whether to show progress on stderr.
             reading: the options of `Interactions.read` that differ from those of the training log.
@@ -149,7 +154,28 @@ class Recommender:
         if steps is not None:
             _check_count("steps", steps)
         log = events_of(load_like(self.events, data, **reading))
-        self._fitted = update(self.recipe, self.fitted, log, append, steps, progress)
+        self._fitted = update(self.recipe, self.fitted, log, append, force, steps, progress)
+        return self
+
+    def forget(self, users: Ids = (), items: Ids = ()) -> Self:
+        """Erases users or items with all their events, and returns this recommender.
+
+        The counts and the item graph are rebuilt without them. The network's weights were trained with those events
+        and stay, apart from the rows of erased items. Call `save` to erase them from the model's folder too, which also
+        deletes its checkpoint. Afterwards, `metrics["forgotten"]` has the numbers of erased users, items and events.
+
+        Args:
+            users: the ids of users to erase. An id that the model does not hold gives a warning.
+            items: the ids of items to erase, likewise.
+        """
+        users, items = as_list(users, "users"), as_list(items, "items")
+        if not users and not items:
+            raise InputError("Pass the users or the items to forget.")
+        held = self.events.whole or self.events
+        for kind, ids, known in (("users", users, held.user_ids), ("items", items, held.item_ids)):
+            if unknown := unknown_ids(known, ids):
+                warnings.warn(f"The model holds no events of these {kind}: {some_ids(unknown)}.", stacklevel=2)
+        self._fitted = forget(self.recipe, self.fitted, users, items)
         return self
 
     def evaluate(
@@ -157,8 +183,10 @@ class Recommender:
         data: Data,
         *,
         filter_seen: bool | None = None,
+        max_repeats: int | None = None,
         cutoffs: int | Sequence[int] | None = None,
         append: bool | None = None,
+        force: bool = False,
         **reading: Any,
     ) -> dict[str, Any]:
         """Measures the model on the events in `data` that are later than those it holds.
@@ -170,11 +198,14 @@ class Recommender:
         Args:
             data: a log, in any form that `fit` takes.
             filter_seen: whether to remove a history's own items from its list. The default is the model's own choice.
+            max_repeats: the most items of a history that its list may hold, for the baselines too.
             cutoffs: the list lengths of the metrics. The default is those of training.
-            append, reading: as for `update`.
+            append, force, reading: as for `update`.
         """
         chosen = None if cutoffs is None else as_cutoffs(cutoffs)
-        return evaluate_saved(self.fitted, load_like(self.events, data, **reading), filter_seen, chosen, append)
+        _check_max_repeats(max_repeats)
+        loaded = load_like(self.events, data, **reading)
+        return evaluate_saved(self.fitted, loaded, filter_seen, chosen, max_repeats, append, force)
 
     def recommend(
         self,
@@ -183,13 +214,15 @@ class Recommender:
         histories: Mapping[Any, Ids] | None = None,
         k: int = 20,
         filter_seen: bool | None = None,
+        max_repeats: int | None = None,
         allow: Ids | None = None,
         block: Ids | None = None,
+        unknown_users: UnknownUsers = "error",
     ) -> pd.DataFrame:
         """Returns the best `k` items for each of `users`, or for each of `histories`.
 
         The columns are user_id, item_id, score, rank (from 1), source, and item_name if the model has names.
-        Unknown items in a history are skipped. If none is left, the most popular items come back, with source
+        Unknown items in a history are skipped. If none is left, the items that sell now come back, with source
         "popular" in place of "model".
 
         Args:
@@ -197,12 +230,16 @@ class Recommender:
             histories: in place of `users`, a mapping from any name to a list of item ids, oldest first.
             k: the length of each list.
             filter_seen: whether to remove a history's own items. The default is what did better on validation.
+            max_repeats: the most items of a history that its list may hold. The rest of the list is new to the user.
             allow: the ids of the only items that may be returned.
             block: the ids of items that are never returned.
+            unknown_users: "error" to refuse an unknown user id, or "popular" to give that user what sells now.
         """
         if users is None and histories is None:
             raise InputError("Pass either users or histories.")
-        return self._table(self._scorer(allow, block), *self._whom(users, histories), k, filter_seen)
+        _check_max_repeats(max_repeats)
+        ranker = limited(self.fitted.scorer.among(candidates_of(self.fitted, allow, block)), max_repeats)
+        return self._table(ranker, *self._whom(users, histories, unknown_users), k, filter_seen)
 
     def write_recommendations(
         self,
@@ -212,31 +249,69 @@ class Recommender:
         histories: Mapping[Any, Ids] | None = None,
         k: int = 20,
         filter_seen: bool | None = None,
+        max_repeats: int | None = None,
         allow: Ids | None = None,
         block: Ids | None = None,
+        unknown_users: UnknownUsers = "error",
     ) -> None:
         """Writes the table of `recommend` to a .parquet or .csv file, a part at a time, so that memory stays bounded.
 
         Without `users` or `histories`, it covers every known user.
         """
-        _check_count("k", k)
-        scorer, (names, sequences) = self._scorer(allow, block), self._whom(users, histories)
-        chunks = sequences.chunks(max(1, WRITTEN_ROWS // min(k, scorer.model.n_items)))
-        write_frames(Path(path), (self._table(scorer, names[at], sequences.take(at), k, filter_seen) for at in chunks))
+        _check_max_repeats(max_repeats)
+        ranker = limited(self.fitted.scorer.among(candidates_of(self.fitted, allow, block)), max_repeats)
+        names, sequences = self._whom(users, histories, unknown_users)
+        chunks = self._written_chunks(sequences, k)
+        write_frames(Path(path), (self._table(ranker, names[at], sequences.take(at), k, filter_seen) for at in chunks))
 
-    def similar_items(self, items: Ids, k: int = 20) -> pd.DataFrame:
+    def complete(
+        self, baskets: Mapping[Any, Ids], k: int = 10, *, allow: Ids | None = None, block: Ids | None = None
+    ) -> pd.DataFrame:
+        """Returns, for each of `baskets`, the `k` other items that best go with its own.
+
+        A basket of one item gives a product page's "bought together". The columns are basket_id, item_id, score, rank
+        (from 1), source, and item_name if the model has names. Unknown items are treated as by `recommend`.
+
+        Args:
+            baskets: a mapping from any name to a list of item ids.
+            k: the length of each list.
+            allow, block: as for `recommend`.
+        """
+        completer = self._completer().among(candidates_of(self.fitted, allow, block))
+        return self._completions(completer, *self.fitted.encode(baskets, "baskets"), k)
+
+    def write_completions(
+        self,
+        path: Folder,
+        baskets: Mapping[Any, Ids] | None = None,
+        k: int = 10,
+        *,
+        allow: Ids | None = None,
+        block: Ids | None = None,
+    ) -> None:
+        """Writes the table of `complete` to a .parquet or .csv file, a part at a time.
+
+        Without `baskets`, it writes a list for every item, with the item's id as basket_id.
+        """
+        completer, fitted = self._completer().among(candidates_of(self.fitted, allow, block)), self.fitted
+        if baskets is None:
+            names, sequences = fitted.item_ids, Sequences.of_each(np.arange(len(fitted.item_ids)))
+        else:
+            names, sequences = fitted.encode(baskets, "baskets")
+        chunks = self._written_chunks(sequences, k)
+        write_frames(Path(path), (self._completions(completer, names[at], sequences.take(at), k) for at in chunks))
+
+    def similar_items(
+        self, items: Ids, k: int = 20, *, allow: Ids | None = None, block: Ids | None = None
+    ) -> pd.DataFrame:
         """Returns, for each of `items`, the `k` other items whose vectors are closest to its own.
 
         The columns are item_id, similar_id, score (the cosine), rank, and similar_name if the model has names.
+        `allow` and `block` are those of `recommend`.
         """
         _check_count("k", k)
-        fitted, codes = self.fitted, self.fitted.known_items(items)
-        vectors = F.normalize(fitted.scorer.model.item_vectors, dim=1)
-        own = torch.as_tensor(codes, device=vectors.device)
-        scores, best = bk.topk_scores(vectors[own], vectors, int(k), exclude=(torch.arange(len(own)).to(own), own))
-        ranking = scores.cpu().numpy(), best.cpu().numpy()
-        table = as_frame(fitted.item_ids[codes], fitted, ranking, np.ones(len(own), bool)).drop(columns="source")
-        return table.rename(columns={"user_id": "item_id", "item_id": "similar_id", "item_name": "similar_name"})
+        fitted = self.fitted
+        return similar_items(fitted, fitted.known_items(items), int(k), candidates_of(fitted, allow, block))
 
     def explain(
         self,
@@ -281,6 +356,8 @@ class Recommender:
     def save(self, folder: Folder) -> None:
         """Writes the model, metrics.json and report.html to `folder`. The model holds every user's history."""
         save_model(Path(folder), self.fitted, render_report(self.fitted))
+        if "forgotten" in self.metrics and Path(folder, ITEM_IDS).exists():  # An export there has the erased ids.
+            self.export(folder)
 
     @classmethod
     def load(cls, folder: Folder, *, device: str | None = None) -> Self:
@@ -290,42 +367,50 @@ class Recommender:
         recommender._fitted = fitted
         return recommender
 
-    def _whom(self, users: Ids | None, histories: Mapping[Any, Ids] | None) -> tuple[pd.Index, Sequences]:
+    def _whom(
+        self, users: Ids | None, histories: Mapping[Any, Ids] | None, unknown_users: UnknownUsers
+    ) -> tuple[pd.Index, Sequences]:
+        if unknown_users not in get_args(UnknownUsers):
+            raise unknown_name("choice for unknown_users", unknown_users, get_args(UnknownUsers))
         if users is not None and histories is not None:
             raise InputError("Pass either users or histories.")
         if histories is not None:
             return self.fitted.encode(histories)
-        return (self.events.user_ids, self.fitted.histories) if users is None else self.fitted.known_users(users)
+        if users is None:
+            return self.events.user_ids, self.fitted.histories
+        return self.fitted.known_users(users, allow_unknown=unknown_users == "popular")
 
-    def _scorer(self, allow: Ids | None, block: Ids | None) -> Scorer:
-        if allow is None and block is None:
-            return self.fitted.scorer
-        is_allowed = np.full(len(self.fitted.item_ids), allow is None)
-        is_allowed[self._listed_items(allow, "allow")] = True
-        is_allowed[self._listed_items(block, "block")] = False
-        return self.fitted.scorer.among(np.flatnonzero(is_allowed))
+    def _completer(self) -> Completer:
+        self._fitted = with_completer(self.fitted)
+        assert self._fitted.completer is not None
+        return self._fitted.completer
 
-    def _listed_items(self, items: Ids | None, name: str) -> Integers:
-        """Unknown items are no error, since the stock may be newer than the model. That all are is suspicious."""
-        listed = [] if items is None else as_list(items, name)
-        codes = self.fitted.item_codes(listed)
-        if listed and (codes < 0).all():
-            known = self.fitted.item_ids[:1].tolist()[0]
-            warnings.warn(
-                f"No id in {name} matches an item that the model knows. They look like {listed[0]!r}, "
-                f"and its own like {known!r}.",
-                stacklevel=4,
-            )
-        return codes[codes >= 0]
+    def _completions(self, completer: Completer, names: pd.Index, baskets: Sequences, k: int) -> pd.DataFrame:
+        return self._table(completer, names, baskets.distinct(), k, filter_seen=True, key="basket_id")
+
+    def _written_chunks(self, sequences: Sequences, k: int) -> list[Integers]:
+        _check_count("k", k)
+        return sequences.chunks(max(1, WRITTEN_ROWS // min(k, len(self.fitted.item_ids))))
 
     def _table(
-        self, scorer: Scorer, names: pd.Index, histories: Sequences, k: int, filter_seen: bool | None
+        self,
+        ranker: Ranker,
+        names: pd.Index,
+        histories: Sequences,
+        k: int,
+        filter_seen: bool | None,
+        key: str = "user_id",
     ) -> pd.DataFrame:
         _check_count("k", k)
-        ranking = scorer.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)
-        return as_frame(names, self.fitted, ranking, histories.lengths > 0)
+        ranking = ranker.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)
+        return as_frame(names, self.fitted, ranking, histories.lengths > 0, key)
 
 
-def _check_count(name: str, value: int) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, got {value!r}.")
+def _check_count(name: str, value: int, least: int = 1) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+
+
+def _check_max_repeats(value: int | None) -> None:
+    if value is not None:
+        _check_count("max_repeats", value, least=0)

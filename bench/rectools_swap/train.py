@@ -1,6 +1,6 @@
 """Trains RecTools' SASRec or BERT4Rec as it comes, in plain torch, and on our ops. Prints a JSON line for each run.
 
-    python bench/rectools_swap/train.py FILE [--loss gBCE] [--epochs 3 --seeds 0 1 2]
+    python -m bench.rectools_swap.train FILE [--loss gBCE] [--epochs 3 --seeds 0 1 2]
 
 FILE has one `user item item …` line a user. Each user's last event is held out, and ranked without the seen items.
 Run it in an environment with `rectools[torch]` and `bipcl-kernels`. Each run has a process of its own.
@@ -22,11 +22,12 @@ import numpy as np
 import pandas as pd
 import rectools.models
 import torch
-from plain import PlainModule
 from pytorch_lightning import Trainer, seed_everything
 from rectools.dataset import Dataset
 
 from bipcl_kernels.integrations import rectools as ours
+
+from .plain import PlainModule
 
 CONTENDERS = {
     "SASRec": {

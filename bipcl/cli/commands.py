@@ -16,7 +16,9 @@ from ..devices import choose_device
 from ..errors import InputError
 from ..evaluation.table import describe_changes, format_by_activity, format_results
 from ..recommender import Recommender
-from ..storage.run_folder import RunFolder
+from ..storage.archive import read_description
+from ..storage.run_folder import EXPORTED, REPORT, RunFolder
+from ..training.forget import WHAT_REMAINS
 from .config import later_reading_options, reading_options, training_options
 from .inspection import describe
 from .launch import is_one_of_several
@@ -55,7 +57,8 @@ def update(arguments: Namespace) -> None:
         recommender = _load(arguments)
         data = load_like(recommender.events, arguments.data, **later_reading_options(arguments))
         print(describe(events_of(data)), flush=True)
-        recommender.update(data, append=arguments.append, steps=arguments.steps, progress=not arguments.quiet)
+        options = {name: getattr(arguments, name) for name in ("append", "force", "steps")}
+        recommender.update(data, **options, progress=not arguments.quiet)
         recommender.save(arguments.out)
     print(describe_changes(recommender.metrics["update"]))
     if recommender.metrics["update"]["steps"]:
@@ -64,10 +67,22 @@ def update(arguments: Namespace) -> None:
         print(f"There was nothing to learn. The model is saved in {arguments.out}.")
 
 
+def forget(arguments: Namespace) -> None:
+    read_description(arguments.folder)  # Claiming a mistyped folder would create it.
+    folder = RunFolder(arguments.folder, overwrite=True)
+    with folder.claimed():
+        recommender = _load(arguments).forget(arguments.users or (), arguments.items or ())
+        recommender.save(folder.path)
+    print("Erased {users:,} users, {items:,} items and {events:,} events.".format(**recommender.metrics["forgotten"]))
+    print(WHAT_REMAINS)
+    if others := folder.foreign_files():
+        print(printable(f"These are not part of the model, and were not changed: {', '.join(others)}."))
+
+
 def evaluate(arguments: Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("filter_seen", "cutoffs", "append")}
+    options = {name: getattr(arguments, name) for name in ("filter_seen", "max_repeats", "cutoffs", "append", "force")}
     metrics = _load(arguments).evaluate(arguments.data, **options, **later_reading_options(arguments))
-    print(json.dumps(metrics, indent=2) if arguments.json else format_results(metrics))
+    print(json.dumps(metrics, indent=2) if arguments.json else format_results(metrics, arguments.full))
     if arguments.by_activity and not arguments.json:
         print(f"\n{format_by_activity(metrics)}")
 
@@ -76,7 +91,8 @@ def recommend(arguments: Namespace) -> None:
     if arguments.all_users and not arguments.out:
         raise InputError("--all-users needs --out FILE.")
     recommender = _load(arguments)
-    options = {name: getattr(arguments, name) for name in ("users", "k", "filter_seen", "allow", "block")}
+    names = ("users", "k", "filter_seen", "max_repeats", "allow", "block", "unknown_users")
+    options = {name: getattr(arguments, name) for name in names}
     if arguments.histories:
         log = Interactions.read(arguments.histories, **reading_options(arguments))
         for reason, count in log.reading["left_out"].items():
@@ -93,8 +109,22 @@ def recommend(arguments: Namespace) -> None:
         _show(recommender.recommend(**options))
 
 
+def complete(arguments: Namespace) -> None:
+    if arguments.all_items and not arguments.out:
+        raise InputError("--all-items needs --out FILE.")
+    recommender = _load(arguments)
+    options = {name: getattr(arguments, name) for name in ("k", "allow", "block")}
+    if arguments.basket is not None:
+        options["baskets"] = {"basket": arguments.basket}
+        _report_unknown(recommender, arguments.basket, "basket's")
+    if arguments.out:
+        recommender.write_completions(arguments.out, **options)
+    else:
+        _show(recommender.complete(**options))
+
+
 def similar(arguments: Namespace) -> None:
-    _show(_load(arguments).similar_items(arguments.items, arguments.k))
+    _show(_load(arguments).similar_items(arguments.items, arguments.k, allow=arguments.allow, block=arguments.block))
 
 
 def explain(arguments: Namespace) -> None:
@@ -113,7 +143,7 @@ def explain(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     _load(arguments).export(arguments.out)
-    print(f"Wrote item_vectors.npy, item_ids.json and user_encoder.onnx to {arguments.out}.")
+    print(f"Wrote {', '.join(EXPORTED)} to {arguments.out}.")
 
 
 def bench(arguments: Namespace) -> None:
@@ -159,7 +189,7 @@ def _show_run(recommender: Recommender, arguments: Namespace) -> None:
     print(f"\n{format_results(metrics)}")
     print(f"Recommendations will {'leave out' if recommender.fitted.filter_seen else 'include'} seen items by default.")
     print(f"{metrics['steps']:,} steps of {metrics['step_ms']:.1f} ms in {metrics['train_seconds']:.0f} s.")
-    print(f"Saved in {arguments.out}; the report is {arguments.out / 'report.html'}.")
+    print(f"Saved in {arguments.out}. All figures are in {arguments.out / REPORT}.")
 
 
 def _show_demo_example(recommender: Recommender) -> None:

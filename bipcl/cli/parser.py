@@ -23,9 +23,11 @@ def make_parser() -> ArgumentParser:
         _train,
         _evaluate,
         _recommend,
+        _complete,
         _similar,
         _explain,
         _update,
+        _forget,
         _export,
         _sweep,
         _plot,
@@ -59,6 +61,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     _add_later_data(parser)
     _add_cutoffs(parser, "-k")
     _add_filter_seen(parser)
+    parser.add_argument("--full", action="store_true", help="print every metric, at every cutoff")
     parser.add_argument("--by-activity", action="store_true", help="add the figures by length of history")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -73,12 +76,22 @@ def _recommend(parser: ArgumentParser) -> None:
     whom.add_argument("--all-users", action="store_true", help="every known user; needs --out")
     _add_k(parser)
     _add_filter_seen(parser)
-    for name, effect in (("allow", "only these items"), ("block", "never these items")):
-        ids = parser.add_mutually_exclusive_group()
-        ids.add_argument(f"--{name}", metavar="A,B,C", type=_ids, help=effect)
-        ids.add_argument(f"--{name}-file", metavar="FILE", dest=name, type=_id_file, help="the same, one id a line")
+    _add_candidates(parser)
+    effect = "what an unknown id in --users gets: an error (default), or what sells now"
+    parser.add_argument("--unknown-users", choices=["error", "popular"], default="error", help=effect)
     parser.add_argument("--out", metavar="FILE", type=Path, help="write to a .parquet or .csv file")
     _add_reading(parser)
+
+
+def _complete(parser: ArgumentParser) -> None:
+    """List what goes with a basket, or with one item."""
+    _add_model(parser)
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--basket", metavar="A,B,C", type=_ids, help="item ids")
+    what.add_argument("--all-items", action="store_true", help="a list for every item, as for product pages")
+    _add_k(parser, default=10)
+    _add_candidates(parser)
+    parser.add_argument("--out", metavar="FILE", type=Path, help="write to a .parquet or .csv file")
 
 
 def _similar(parser: ArgumentParser) -> None:
@@ -86,6 +99,7 @@ def _similar(parser: ArgumentParser) -> None:
     _add_model(parser)
     parser.add_argument("items", metavar="A,B,C", type=_ids, help="item ids")
     _add_k(parser)
+    _add_candidates(parser)
 
 
 def _explain(parser: ArgumentParser) -> None:
@@ -105,6 +119,13 @@ def _update(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the updated model")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
     parser.add_argument("--steps", metavar="N", type=int, help="default: a tenth of the first training")
+
+
+def _forget(parser: ArgumentParser) -> None:
+    """Erase users or items from a saved model, in place."""
+    _add_model(parser)
+    _add_ids(parser, "users", "the users to erase")
+    _add_ids(parser, "items", "the items to erase")
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -213,13 +234,25 @@ def _add_model(parser: ArgumentParser) -> None:
     _add_device(parser)
 
 
-def _add_k(parser: ArgumentParser) -> None:
-    parser.add_argument("-k", metavar="N", type=int, default=20, help="items in a list (default: %(default)s)")
+def _add_candidates(parser: ArgumentParser) -> None:
+    _add_ids(parser, "allow", "only these items")
+    _add_ids(parser, "block", "never these items")
+
+
+def _add_ids(parser: ArgumentParser, name: str, effect: str) -> None:
+    ids = parser.add_mutually_exclusive_group()
+    ids.add_argument(f"--{name}", metavar="A,B,C", type=_ids, help=effect)
+    ids.add_argument(f"--{name}-file", metavar="FILE", dest=name, type=_id_file, help="the same, one id a line")
+
+
+def _add_k(parser: ArgumentParser, default: int = 20) -> None:
+    parser.add_argument("-k", metavar="N", type=int, default=default, help="items in a list (default: %(default)s)")
 
 
 def _add_filter_seen(parser: ArgumentParser) -> None:
     effect = "remove a history's own items from its list (default: as the model was validated)"
     parser.add_argument("--filter-seen", action=BooleanOptionalAction, help=effect)
+    parser.add_argument("--max-repeats", metavar="N", type=int, help="at most N of a history's own items in its list")
 
 
 def _add_data(parser: ArgumentParser) -> None:
@@ -234,6 +267,8 @@ def _add_later_data(parser: ArgumentParser) -> None:
     _add_data(parser)
     effect = "without times: whether DATA holds only new events. --no-append: it replaces the model's events"
     parser.add_argument("--append", action=BooleanOptionalAction, help=effect)
+    effect = "take DATA even if it looks like known events with other times or ids, or would replace most of them"
+    parser.add_argument("--force", action="store_true", help=effect)
     parser.add_argument("--no-saved-options", action="store_true", help="do not read DATA as the training log was read")
 
 

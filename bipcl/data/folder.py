@@ -58,7 +58,7 @@ def _by_events(train: Lines, valid: Lines, test: Lines) -> Split:
         Holdout.cut(events.sequences, valid_stops, events.sequences.lengths),
     )
     held_out = f"Held out for the test: the events of {len(parts[1]):,} users in test.txt."
-    return Split.of(events, "given events", n_train, *parts, held_out)
+    return Split.of(events, "given events", n_train, valid_stops, *parts, held_out)
 
 
 def _events(parts: list[Lines]) -> Interactions:

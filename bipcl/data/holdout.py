@@ -1,6 +1,7 @@
 """The events that a model is asked to predict."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,15 @@ class Holdout:
         targets = sequences.take(users, starts[users], stops[users]).distinct()
         return cls(users, sequences.take(users, 0, starts[users]), targets, targets.lengths)
 
+    @classmethod
+    def joined(cls, parts: "list[Holdout]") -> "Holdout":
+        return cls(
+            users=np.concatenate([part.users for part in parts]),
+            histories=Sequences.joined([part.histories for part in parts]),
+            targets=Sequences.joined([part.targets for part in parts]),
+            target_counts=np.concatenate([part.target_counts for part in parts]),
+        )
+
     def __len__(self) -> int:
         return len(self.users)
 
@@ -47,8 +57,13 @@ class Holdout:
 
     def hits(self, lists: Integers) -> NDArray[np.bool_]:
         """Which places of the lists [users, k] hold a target. A list that has run out holds -1."""
-        return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.targets.pair_keys()) & (lists >= 0)
+        return self.targets.holds(lists)
+
+    @cached_property
+    def repeat_counts(self) -> Integers:
+        """How many of each user's targets are in that user's history."""
+        return self.targets.keep(np.isin(self.targets.pair_keys(), self.histories.pair_keys())).lengths
 
     def repeat_share(self) -> float:
         """Of the targets: those that their user had already seen."""
-        return np.isin(self.targets.pair_keys(), self.histories.pair_keys()).sum() / max(len(self.targets.items), 1)
+        return self.repeat_counts.sum() / max(len(self.targets.items), 1)

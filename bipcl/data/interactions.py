@@ -17,7 +17,7 @@ from ..errors import InputError
 from .ids import positions_in
 from .reading import ReadOptions, read_log
 from .reading.events import Events, Reading
-from .sequences import Integers, Sequences, core_mask, stable_order
+from .sequences import Integers, Sequences, core_mask, dense_ranks, stable_order
 from .times import Times
 
 
@@ -117,14 +117,17 @@ class Interactions:
 
     def first(self, counts: Integers) -> "Interactions":
         """Returns the log with only the first `counts[u]` events of each user u."""
-        stops = self.sequences.offsets[:-1] + counts
-        return self.keep(np.arange(len(self)) < np.repeat(stops, self.sequences.lengths))
+        return self.keep(self.sequences.is_among_first(counts))
 
     def in_catalogue(self, item_ids: pd.Index) -> "Interactions":
         """Returns the log with items numbered by their place in `item_ids`. Events of other items are dropped."""
         codes = positions_in(item_ids, self.item_ids)
         times = self.times and self.times.take(codes[self.sequences.items] >= 0)
         return dataclasses.replace(self, item_ids=item_ids, sequences=self.sequences.recoded(codes), times=times)
+
+    def with_items_first(self, item_ids: pd.Index) -> "Interactions":
+        """Returns the same events with `item_ids` numbered first, and the log's other items after them."""
+        return self.in_catalogue(item_ids.append(self.item_ids[positions_in(item_ids, self.item_ids) < 0]))
 
     def basket_bounds(self) -> Integers:
         """Returns the positions in `sequences.items` at which baskets begin, followed by the number of events.
@@ -149,6 +152,13 @@ class Interactions:
         firsts = moments[self.sequences.offsets[:-1][self.sequences.lengths > 0]]
         is_counter = not self.times.are_dates and np.mean(firsts == firsts.min()) > 0.5
         return None if is_counter else moments
+
+    def newer_shares(self) -> NDArray[np.floating] | None:
+        """Returns, for each event, the share of the log's events that are later. It is None without a shared clock."""
+        if (moments := self.shared_clock()) is None:
+            return None
+        ranks = dense_ranks(moments)
+        return 1 - np.bincount(ranks).cumsum()[ranks] / len(ranks)
 
     def counts(self) -> dict[str, int]:
         """Returns how many "users", "items" and "events" the log has."""

@@ -1,5 +1,6 @@
 """Joins a newer log to the events that a model holds, so that each event is there once and in order."""
 
+import dataclasses
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TypedDict
@@ -47,6 +48,39 @@ def merge(old: Interactions, new: Interactions, append: bool | None = None) -> M
     Without times, `append` says whether `new` follows `old`, and may be left out only where that is plain.
     With `append=False`, `new` replaces `old` in either case.
     """
+    merged = _merge_all(old.whole or old, new.whole or new, append)
+    core = (old.reading.get("options", {}) | new.reading.get("options", {})).get("core", 1)
+    return _within_core(merged, old, core) if core > 1 or old.whole else merged
+
+
+def _within_core(merged: Merge, old: Interactions, core: int) -> Merge:
+    """Keeps the events between users and items that are in the core or in `old`. The others wait in `whole`."""
+    whole = merged.events
+    users, items = whole.sequences.owners(), whole.sequences.items
+    is_old_user = positions_in(old.user_ids, whole.user_ids) >= 0
+    is_old_item = positions_in(old.item_ids, whole.item_ids) >= 0
+    is_inside = core_mask(users, items, core)
+    user_stays, item_stays = is_old_user.copy(), is_old_item.copy()
+    user_stays[users[is_inside]] = item_stays[items[is_inside]] = True
+    stays = user_stays[users] & item_stays[items]
+    if not stays.any():
+        raise InputError(f"No event is left in the {core}-core.")
+
+    was_held = ~merged.is_new & is_old_user[users] & is_old_item[items]
+    n_outside = int(np.count_nonzero(merged.is_new & ~stays))
+    changes = Changes(
+        new=int(np.count_nonzero(stays & ~was_held)),
+        known=merged.changes["known"],
+        dropped=merged.changes["dropped"] | ({f"outside the {core}-core": n_outside} if n_outside else {}),
+        removed=len(old) - int(np.count_nonzero(was_held)),
+        new_users=int(np.count_nonzero(user_stays & ~is_old_user)),
+        new_items=int(np.count_nonzero(item_stays & ~is_old_item)),
+    )
+    events = whole if stays.all() else dataclasses.replace(whole.part(stays), whole=whole)
+    return Merge(events, merged.is_new[stays], changes)
+
+
+def _merge_all(old: Interactions, new: Interactions, append: bool | None) -> Merge:
     both = _end_to_end(old, new, _joined_times(old, new, replacing=append is False))
     is_old = np.arange(len(both.users)) < len(old)
     # A slot holds one user's events of one time. Without times, it holds all of a user's events.
@@ -66,16 +100,6 @@ def merge(old: Interactions, new: Interactions, append: bool | None = None) -> M
     chosen = chosen[stable_order(slots[chosen])]
     is_new = np.concatenate([np.zeros(len(old), bool), twins < 0])[chosen]
 
-    core = (old.reading.get("options", {}) | new.reading.get("options", {})).get("core", 1)
-    stays = core_mask(both.users[chosen], both.items[chosen], core) | ~is_new
-    if not stays.any():
-        raise InputError(f"No event is left in the {core}-core.")
-    dropped = dict(new.reading.get("left_out", {}))
-    if outside := int(np.count_nonzero(~stays)):
-        reason = f"outside the {core}-core"
-        dropped[reason] = dropped.get(reason, 0) + outside
-    chosen, is_new = chosen[stays], is_new[stays]
-
     merged = both.take(chosen)
     if append is False:
         merged = merged._replace(times=new.times and new.times.take(chosen - len(old)))
@@ -84,7 +108,7 @@ def merge(old: Interactions, new: Interactions, append: bool | None = None) -> M
     changes = Changes(
         new=int(np.count_nonzero(is_new)),
         known=int(np.count_nonzero(twins >= 0)),
-        dropped=dropped,
+        dropped=dict(new.reading.get("left_out", {})),
         removed=len(old) - int(np.count_nonzero(~is_new)),
         new_users=len(np.unique(merged.users[merged.users >= len(old.user_ids)])),
         new_items=len(np.unique(merged.items[merged.items >= len(old.item_ids)])),
@@ -101,13 +125,19 @@ def aligned(old: Interactions, new: Interactions) -> Sequences:
 
 def pair_hashes(user_ids: pd.Index, item_ids: pd.Index, sequences: Sequences) -> Integers:
     """A number for each event's user and item, which is the same in any log. Saved models hold these."""
-    users, items = (
-        pd.util.hash_array(np.array([without_zero_fraction(as_text(value)) for value in ids.tolist()], object))
-        for ids in (user_ids, item_ids)
-    )
-    # Rotating one side keeps user a with item b apart from user b with item a.
-    rotated = items << np.uint64(1) | items >> np.uint64(63)
-    return (users[sequences.owners()] ^ rotated[sequences.items]).view(np.int64)
+    users, items = user_hashes(user_ids.tolist()), item_hashes(item_ids.tolist())
+    return users[sequences.owners()] ^ items[sequences.items]
+
+
+def user_hashes(ids: list[Hashable]) -> Integers:
+    texts = np.array([without_zero_fraction(as_text(value)) for value in ids], object)
+    return pd.util.hash_array(texts).view(np.int64)
+
+
+def item_hashes(ids: list[Hashable]) -> Integers:
+    """Rotated by a bit, which keeps user a with item b apart from user b with item a."""
+    hashes = user_hashes(ids).view(np.uint64)
+    return (hashes << np.uint64(1) | hashes >> np.uint64(63)).view(np.int64)
 
 
 def _end_to_end(old: Interactions, new: Interactions, times: Times | None) -> Events:

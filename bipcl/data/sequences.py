@@ -20,6 +20,16 @@ class Sequences:
     def from_lengths(cls, items: ArrayLike, lengths: ArrayLike) -> "Sequences":
         return cls(np.asarray(items, np.int32), np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
 
+    @classmethod
+    def of_each(cls, items: Integers) -> "Sequences":
+        """Each item as a sequence of its own."""
+        return cls.from_lengths(items, np.ones(len(items), np.int64))
+
+    @classmethod
+    def joined(cls, parts: "list[Sequences]") -> "Sequences":
+        items, lengths = zip(*((part.items, part.lengths) for part in parts), strict=True)
+        return cls.from_lengths(np.concatenate(items), np.concatenate(lengths))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -33,6 +43,14 @@ class Sequences:
     def owners(self) -> Integers:
         """The sequence that each entry of `items` belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    def places(self) -> Integers:
+        """For each entry of `items`, how many precede it in its sequence."""
+        return np.arange(len(self.items)) - np.repeat(self.offsets[:-1], self.lengths)
+
+    def is_among_first(self, counts: Integers) -> NDArray[np.bool_]:
+        """For each entry of `items`, whether it is one of the first `counts[s]` of its sequence s."""
+        return np.arange(len(self.items)) < np.repeat(self.offsets[:-1] + counts, self.lengths)
 
     def ages(self) -> Integers:
         """For each entry of `items`, how many follow it in its sequence."""
@@ -48,6 +66,10 @@ class Sequences:
         """The sequences' positions, `size` at a time. There is always at least one chunk."""
         return np.split(np.arange(len(self)), range(size, len(self), size))
 
+    def cut_to(self, most: int) -> "Sequences":
+        """With every longer sequence cut into pieces of `most` entries. Empty sequences are dropped."""
+        return Sequences(self.items, np.append(np.flatnonzero(self.places() % most == 0), len(self.items)))
+
     def keep(self, mask: NDArray[np.bool_]) -> "Sequences":
         """Without the entries where `mask` is false. Sequences that become empty stay."""
         return Sequences(self.items[mask], np.concatenate([[0], np.cumsum(mask)])[self.offsets])
@@ -60,6 +82,10 @@ class Sequences:
     def pair_keys(self) -> Integers:
         """One number for each (sequence, item) pair."""
         return self.owners() << 32 | self.items
+
+    def holds(self, lists: Integers) -> NDArray[np.bool_]:
+        """Which places of `lists` [sequences, k] have an item of their own sequence. An empty place has -1."""
+        return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.pair_keys()) & (lists >= 0)
 
     def distinct(self) -> "Sequences":
         """With only the first occurrence of an item in each sequence."""

@@ -34,6 +34,12 @@ def pair_counts(sequences: Sequences, n_items: int, weights: list[float]) -> csr
     return total
 
 
+def incidence(sequences: Sequences, n_items: int, values: np.ndarray | float = 1.0) -> csr_array:
+    """[sequences, items], with one of `values` for each entry. A sequence's items are distinct."""
+    data = np.full(len(sequences.items), values, np.float32)
+    return csr_array((data, sequences.items, sequences.offsets), (len(sequences), n_items), copy=True)
+
+
 def by_chunks(n_rows: int, work: Callable[[slice], T]) -> list[T]:
     """On torch's number of threads."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -50,6 +56,13 @@ def largest(matrix: csr_array, count: int) -> csr_array:
     kept = stable_order((rows << 20) - bits)[np.arange(len(rows)) - matrix.indptr[rows] < count]
     offsets = np.append(0, np.diff(matrix.indptr).clip(max=count).cumsum()).astype(matrix.indptr.dtype)
     return csr_array((matrix.data[kept], matrix.indices[kept], offsets), matrix.shape)
+
+
+def without_diagonal(rows: csr_array, first_row: int) -> csr_array:
+    """In place, for the rows of a square matrix from `first_row` on."""
+    rows.data[rows.indices == entry_rows(rows) + first_row] = 0
+    rows.eliminate_zeros()
+    return rows
 
 
 def normalized(matrix: csr_array) -> csr_array:

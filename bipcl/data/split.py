@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..errors import InputError
 from .holdout import Holdout
@@ -25,6 +26,8 @@ class Split:
     events: Interactions
     train: Sequences
     """For each user, the first events, or none."""
+    before_test: Sequences
+    """For each user, those and the validation events."""
     valid: Holdout
     test: Holdout
     kind: str
@@ -34,16 +37,30 @@ class Split:
 
     @classmethod
     def of(
-        cls, events: Interactions, kind: str, train_stops: Integers, valid: Holdout, test: Holdout, held_out: str
+        cls,
+        events: Interactions,
+        kind: str,
+        train_stops: Integers,
+        valid_stops: Integers,
+        valid: Holdout,
+        test: Holdout,
+        held_out: str,
     ) -> "Split":
         if not len(valid) or not len(test):
             raise InputError(f"The log is too small to hold events out. {_NEEDS[kind]}{_basket_hint(events, kind)}")
-        train = events.sequences.take(np.arange(len(train_stops)), 0, train_stops)
-        return cls(events, train, valid, test, kind, held_out)
+        users = np.arange(len(train_stops))
+        train, before_test = (events.sequences.take(users, 0, stops) for stops in (train_stops, valid_stops))
+        return cls(events, train, before_test, valid, test, kind, held_out)
 
     def train_events(self) -> Interactions:
         """`train`, with its times."""
         return self.events.first(self.train.lengths)
+
+    def is_valid_event(self) -> NDArray[np.bool_]:
+        return ~self.events.sequences.is_among_first(self.train.lengths) & ~self.is_test_event()
+
+    def is_test_event(self) -> NDArray[np.bool_]:
+        return ~self.events.sequences.is_among_first(self.before_test.lengths)
 
     def keeps_seen(self, setting: str) -> bool:
         """Whether the papers' protocol decides the metrics, given the setting `seen`."""
@@ -63,6 +80,7 @@ class Split:
             self,
             events=self.events.in_catalogue(item_ids),
             train=self.train.recoded(codes),
+            before_test=self.before_test.recoded(codes),
             valid=self.valid.recoded(codes),
             test=self.test.recoded(codes),
         )
@@ -125,8 +143,10 @@ def split_by_users(
         starts[users], train_stops[users] = cuts[users], 0
         parts.append(Holdout.cut(sequences, starts, sequences.lengths))
     valid, test = parts
+    valid_stops = sequences.lengths.copy()
+    valid_stops[test_users] = 0
     held_out = f"the last fifth of the events of {len(test):,} users who were not learnt from."
-    return Split.of(events, kind, train_stops, valid, test, f"Held out for the test: {held_out}")
+    return Split.of(events, kind, train_stops, valid_stops, valid, test, f"Held out for the test: {held_out}")
 
 
 def history_lengths(lengths: Integers) -> Integers:
@@ -157,7 +177,7 @@ def _by_last(events: Interactions, bounds: Integers) -> Split:
     held_out = f"Held out for the test: the last {unit} of each of {len(test):,} users."
     if events.shared_clock() is not None:
         held_out += " Later events of other users were learnt, so production may be harder."
-    return Split.of(events, "last", train_stops, valid, test, held_out)
+    return Split.of(events, "last", train_stops, valid_stops, valid, test, held_out)
 
 
 def _by_random_users(events: Interactions, bounds: Integers) -> Split:
@@ -180,7 +200,7 @@ def _by_time(events: Interactions) -> Split:
     )
     period = events.times.take(moments >= test_begins).span()
     held_out = f"Held out for the test: all that {len(test):,} returning users did {period}, the log's last tenth."
-    return Split.of(events, "time", train_stops, valid, test, held_out)
+    return Split.of(events, "time", train_stops, valid_stops, valid, test, held_out)
 
 
 def _by_time_if_users_return(events: Interactions) -> Split | None:

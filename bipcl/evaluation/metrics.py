@@ -12,6 +12,7 @@ from ..scoring.ranker import Ranker
 
 WATCHED_CUTOFF = 20
 """Training watches recall at this, whichever cutoffs are reported."""
+LEAST_REPEAT_SHARE = 0.01
 
 PerUser = dict[str, NDArray[np.floating]]
 """For each metric, such as "ndcg@20", a value for each user."""
@@ -23,12 +24,13 @@ Metrics = dict[str, Any]
 def evaluate(
     ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool, cutoffs: tuple[int, ...] = (20, 50)
 ) -> tuple[Metrics, PerUser]:
-    """The metrics include `coverage@k`, and themselves again `by_activity`."""
+    """The metrics include `coverage@k`, those of `_repeats_apart`, and themselves again `by_activity`."""
     _, lists = ranker.rank_distributed(holdout.histories, max(cutoffs), filter_seen)
     values = per_user(lists, holdout, cutoffs)
     listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in cutoffs}
     coverage = {f"coverage@{k}": int(count) / n_items for k, count in listed.items()}
-    return summarize(values) | coverage | {"by_activity": _by_activity(values, holdout.histories.lengths)}, values
+    by_activity = {"by_activity": _by_activity(values, holdout.histories.lengths)}
+    return summarize(values) | coverage | _repeats_apart(lists, holdout, cutoffs) | by_activity, values
 
 
 def watched_recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:
@@ -75,6 +77,27 @@ def _wilson_half_width(values: NDArray[np.floating]) -> float:
     """For values in [0, 1]: close to 1.96 standard errors, but never 0 for a few equal values."""
     n, z = len(values), 1.96
     return float(z * np.sqrt(values.var() / n + (z / (2 * n)) ** 2) / (1 + z * z / n))
+
+
+def _repeats_apart(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) -> dict[str, float]:
+    """Recall of the targets that their user has had before and of the others, and the lists' share of such repeats.
+
+    Each recall is a mean over the users who have such a target. If hardly any target is a repeat, there are none.
+    """
+    if holdout.repeat_share() < LEAST_REPEAT_SHARE:
+        return {}
+    hits, is_repeat = holdout.hits(lists), holdout.histories.holds(lists)
+    kinds = {
+        "repeat": (hits & is_repeat, holdout.repeat_counts),
+        "discovery": (hits & ~is_repeat, holdout.target_counts - holdout.repeat_counts),
+    }
+    metrics = {}
+    for k in cutoffs:
+        for kind, (own_hits, counts) in kinds.items():
+            if (asks := counts > 0).any():
+                metrics[f"{kind}_recall@{k}"] = float(np.mean(own_hits[asks, :k].sum(1) / counts[asks]))
+        metrics[f"repeat_share@{k}"] = float(is_repeat[:, :k].sum() / max(np.count_nonzero(lists[:, :k] >= 0), 1))
+    return metrics
 
 
 def _by_activity(values: PerUser, lengths: Integers) -> dict[str, Metrics]:

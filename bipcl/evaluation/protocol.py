@@ -11,19 +11,27 @@ from ..data.merging import Merge, UnclearOverlapError, aligned, merge, pair_hash
 from ..data.sequences import Sequences, occurrences
 from ..data.sources import events_of
 from ..data.split import LEAST_RETURNING_SHARE, Split, bound_after, split_log
+from ..data.update_checks import check_newer_log
 from ..errors import InputError
 from ..scoring.fitted import Fitted
+from .completion import evaluate_completion
 from .results import Protocol, compare
 
 OF_SAVED_MODEL = "These figures belong to the saved model."
 
 
-def protocol_of(fitted: Fitted, filter_seen: bool | None = None, cutoffs: tuple[int, ...] | None = None) -> Protocol:
+def protocol_of(
+    fitted: Fitted,
+    filter_seen: bool | None = None,
+    cutoffs: tuple[int, ...] | None = None,
+    max_repeats: int | None = None,
+) -> Protocol:
     """The model's own, except where the arguments say otherwise."""
     return Protocol(
         cutoffs=cutoffs or fitted.settings.cutoffs,
         filter_seen=fitted.filter_seen if filter_seen is None else filter_seen,
         forbids_seen=fitted.settings.seen == "remove" if filter_seen is None else filter_seen,
+        max_repeats=max_repeats,
     )
 
 
@@ -32,22 +40,26 @@ def evaluate_saved(
     data: Interactions | Split,
     filter_seen: bool | None,
     cutoffs: tuple[int, ...] | None,
+    max_repeats: int | None,
     append: bool | None,
+    force: bool,
 ) -> dict[str, Any]:
     """On the later events of known users, if `data` has such. Otherwise `data` is split as in training."""
-    log, protocol = events_of(data), protocol_of(fitted, filter_seen, cutoffs)
+    log, protocol = events_of(data), protocol_of(fitted, filter_seen, cutoffs, max_repeats)
     if (positions_in(fitted.item_ids, log.item_ids) < 0).all():
         raise InputError("The model knows none of the items in this data.")
     is_own_log = log.fingerprint() == fitted.metrics["data"]["fingerprint"]
     if isinstance(data, Interactions) and not (is_own_log and fitted.events.times is None):
         merged = _merge_if_clear(fitted.events, log, append)
+        if merged and not force:
+            check_newer_log(fitted.events, log, merged, append)
         if merged and (later := evaluate_later(fitted, merged, protocol, LEAST_RETURNING_SHARE)):
             return later
-        is_own_log = bool(merged and not merged.changes["new"] and merged.changes["known"] == len(fitted.events))
+        is_own_log = bool(merged and not merged.changes["new"] and merged.changes["known"] >= len(fitted.events))
         data = fitted.events if is_own_log else log
 
     if is_own_log and fitted.learnt_counts.sum() == len(events_of(data)):
-        return _as_in_training(fitted, filter_seen, cutoffs)
+        return _as_in_training(fitted, filter_seen, cutoffs, max_repeats)
     split = data if isinstance(data, Split) else split_log(data, fitted.settings.split, fitted.settings.baskets)
     if filter_seen is None and split.keeps_seen(fitted.settings.seen):
         protocol = protocol._replace(filter_seen=False)
@@ -76,7 +88,8 @@ def evaluate_later(fitted: Fitted, merged: Merge, protocol: Protocol, least_shar
         held_out += f" {strangers:,} new users are left out, since they have no history."
     later = later.recoded(positions_in(fitted.item_ids, events.item_ids))
     results = compare(fitted.scorer, fitted.learnt_events(), None, later, protocol)
-    return {"model": fitted.model_name, "split": "later", "held_out": held_out, "figures_of": OF_SAVED_MODEL, **results}
+    origin = {"model": fitted.model_name, "split": "later", "held_out": held_out, "figures_of": OF_SAVED_MODEL}
+    return {**origin, **results, **evaluate_completion(fitted, events, ~sequences.is_among_first(starts))}
 
 
 def _merge_if_clear(old: Interactions, new: Interactions, append: bool | None) -> Merge | None:
@@ -86,10 +99,13 @@ def _merge_if_clear(old: Interactions, new: Interactions, append: bool | None) -
         return None
 
 
-def _as_in_training(fitted: Fitted, filter_seen: bool | None, cutoffs: tuple[int, ...] | None) -> dict[str, Any]:
+def _as_in_training(
+    fitted: Fitted, filter_seen: bool | None, cutoffs: tuple[int, ...] | None, max_repeats: int | None
+) -> dict[str, Any]:
     """Nothing of the log is left to hold out. The run took its metrics before that was so."""
     run = fitted.metrics
-    if filter_seen not in (None, run["filter_seen"]) or not set(cutoffs or ()) <= set(run["cutoffs"]):
+    has_other_lists = filter_seen not in (None, run["filter_seen"]) or max_repeats is not None
+    if has_other_lists or not set(cutoffs or ()) <= set(run["cutoffs"]):
         raise InputError(
             "The model has learnt all of this log, so it cannot be evaluated on it anew. Use later events, or train "
             "with the cutoffs that you want, and with --set seen=keep or seen=remove."

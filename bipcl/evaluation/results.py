@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from ..data.holdout import Holdout
 from ..data.interactions import Interactions
 from ..scoring.baselines import OwnItemsRanker, PopularRanker, WalkRanker
-from ..scoring.ranker import Ranker
+from ..scoring.ranker import Ranker, limited
 from ..scoring.scorer import Scorer
-from .metrics import Metrics, evaluate, paired_half_width
+from .metrics import Metrics, PerUser, evaluate, paired_half_width
 
 WALK_USERS = 5000
 """The walk ranks for a sample of no more than this."""
@@ -40,6 +40,9 @@ class Results(TypedDict):
     valid: NotRequired[Metrics]
     test: NotRequired[Metrics]
     verdict: NotRequired[Verdict]
+    against_counts: NotRequired[Verdict]
+    """The model against its counts alone."""
+    max_repeats: NotRequired[int]
 
 
 class Protocol(NamedTuple):
@@ -48,6 +51,8 @@ class Protocol(NamedTuple):
     """Whether the model removes seen items."""
     forbids_seen: bool
     """Whether the user demands that. Otherwise a baseline may win by recommending them."""
+    max_repeats: int | None = None
+    """The most seen items in any ranker's list."""
 
 
 class Baseline(NamedTuple):
@@ -56,31 +61,38 @@ class Baseline(NamedTuple):
     most_users: int = 2**62
 
 
-def compare(scorer: Scorer, train: Interactions, valid: Holdout | None, test: Holdout, protocol: Protocol) -> Results:
+def compare(
+    scorer: Scorer, train: Interactions, valid: Holdout | None, test: Holdout | None, protocol: Protocol
+) -> Results:
     """The baselines count `train`, which is numbered as the scorer's catalogue. Parts without users are skipped."""
-    n_items, cutoffs = scorer.model.n_items, protocol.cutoffs
+
+    def measure(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> tuple[Metrics, PerUser]:
+        ranker = limited(ranker, protocol.max_repeats)
+        return evaluate(ranker, holdout, scorer.model.n_items, filter_seen, protocol.cutoffs)
+
     parts = {name: part for name, part in {"valid": valid, "test": test}.items() if part}
     baselines = _baselines(train, protocol) if parts else {}
     results = Results(
-        filter_seen=protocol.filter_seen, cutoffs=list(cutoffs), baselines={name: {} for name in baselines}
+        filter_seen=protocol.filter_seen, cutoffs=list(protocol.cutoffs), baselines={name: {} for name in baselines}
     )
-    metric = f"recall@{cutoffs[0]}"
+    if protocol.max_repeats is not None:
+        results["max_repeats"] = protocol.max_repeats
+    metric = f"recall@{protocol.cutoffs[0]}"
     for part, holdout in parts.items():
-        metrics, values = evaluate(scorer, holdout, n_items, protocol.filter_seen, cutoffs)
+        metrics, values = measure(scorer, holdout, protocol.filter_seen)
         results["valid" if part == "valid" else "test"] = metrics
         verdicts = []
         for name, baseline in baselines.items():
             rows = holdout.sample_rows(baseline.most_users)
-            metrics, others = evaluate(baseline.ranker, holdout.take(rows), n_items, baseline.filter_seen, cutoffs)
+            metrics, others = measure(baseline.ranker, holdout.take(rows), baseline.filter_seen)
             results["baselines"][name][part] = metrics
             verdicts.append(_verdict(metric, name, values[metric][rows], others[metric]))
         results["verdict"] = min(verdicts, key=lambda verdict: verdict["gain"])  # The test's replaces validation's.
     if scorer.bonus and test:
-        halves = {"network": scorer.network_alone(), "counts": scorer.counts_alone()}
-        results["alone"] = {
-            name: {"test": evaluate(half, test, n_items, protocol.filter_seen, cutoffs)[0]}
-            for name, half in halves.items()
-        }
+        network, _ = measure(scorer.network_alone(), test, protocol.filter_seen)
+        counts, others = measure(scorer.counts_alone(), test, protocol.filter_seen)
+        results["alone"] = {"network": {"test": network}, "counts": {"test": counts}}
+        results["against_counts"] = _verdict(metric, "its counts alone", values[metric], others[metric])
     return results
 
 

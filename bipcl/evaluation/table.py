@@ -5,17 +5,45 @@ from typing import Any
 import pandas as pd
 
 from ..data.merging import Changes
+from ..scoring.variety import LIST_LENGTH
 from .metrics import Metrics
 from .results import Verdict
 
-COLUMNS = ("recall", "ndcg", "ndcg_paper", "hr", "mrr", "coverage")
+COLUMNS = ("recall", "ndcg", "ndcg_paper", "hr", "mrr", "coverage", "repeat_recall", "discovery_recall", "repeat_share")
 OUTCOMES = {"better": "is better than", "worse": "is worse than", "unclear": "is not clearly different from"}
 
 
 def opening(run: dict[str, Any]) -> list[str]:
     """The verdict, and what it rests on."""
-    verdict = [_describe_verdict(run["verdict"])] if "verdict" in run else []
-    return [*verdict, run["held_out"]]
+    sentences = [_describe_verdict(run["verdict"])] if "verdict" in run else []
+    if (counts := run.get("against_counts")) and counts["outcome"] != "better":
+        sentences.append(
+            f"Its counts alone do as well, at {counts['baseline_value']:.4f}, so the neural network adds nothing "
+            "that this test can show."
+        )
+    return [*sentences, run["held_out"]]
+
+
+def describe_repeats(run: dict[str, Any]) -> list[str]:
+    k = run["cutoffs"][0]
+    if not (share := run.get("test", {}).get(f"repeat_share@{k}")):
+        return []
+    limit = f", with at most {run['max_repeats']} in a list" if "max_repeats" in run else "; --max-repeats limits them"
+    return [f"{share:.0%} of the recommended items are repeats, which the user has had before{limit}."]
+
+
+def describe_completion(run: dict[str, Any]) -> list[str]:
+    if "completion" not in run:
+        return []
+    metric, shown = f"precision@{LIST_LENGTH}", run["completion"]["shown"]
+
+    def values(name: str) -> str:
+        return " and ".join(f"{of[name][metric]:.3f}" for of in shown.values())
+
+    return [
+        f"Completing {run['completion']['of']} from {' and '.join(shown)} items, {metric} is {values('model')}; "
+        f"the cosine has {values('cosine')}, and the bestsellers {values('bestsellers')}."
+    ]
 
 
 def describe_changes(changes: Changes) -> str:
@@ -29,11 +57,32 @@ def describe_changes(changes: Changes) -> str:
     return text + removed if changes["removed"] else text
 
 
+def main_rows(run: dict[str, Any]) -> dict[str, Metrics]:
+    """The metrics of each ranker on the part that the verdict is about."""
+    part = "test" if "test" in run else "valid"
+    return {name: of[part] for name, of in _by_ranker(run).items() if part in of}
+
+
 def metric_tables(run: dict[str, Any]) -> list[pd.DataFrame]:
-    """One for each cutoff; none if nothing was held out."""
+    """Every figure: a table for each cutoff, or none if nothing was held out."""
     parts = [part for part in ("test", "valid") if part in run]
     rows = {f"{part}  {name}": of[part] for part in parts for name, of in _by_ranker(run).items() if part in of}
     return [_table(rows, k) for k in run["cutoffs"] if rows]
+
+
+def completion_table(run: dict[str, Any]) -> pd.DataFrame | None:
+    if "completion" not in run:
+        return None
+    metric, columns = f"precision@{LIST_LENGTH}", {}
+    for count, of in run["completion"]["shown"].items():
+        rankers = {name: values for name, values in of.items() if name != "cases"}
+        columns[f"{metric} from {count} ({of['cases']:,} cases)"] = {
+            name: f"{values[metric]:.4f} ±{values['interval']:.3f}" for name, values in rankers.items()
+        }
+        columns[f"lists from {count} with the most listed item"] = {
+            name: f"{values['top_item_share']:.0%}" for name, values in rankers.items()
+        }
+    return pd.DataFrame(columns).rename(index={"model": run["model"]})
 
 
 def footnotes(run: dict[str, Any]) -> list[str]:
@@ -44,8 +93,14 @@ def footnotes(run: dict[str, Any]) -> list[str]:
     return [method, run["figures_of"]] if "test" in run or "valid" in run else []
 
 
-def format_results(run: dict[str, Any]) -> str:
-    parts = ["\n".join(opening(run)), *(table.to_string() for table in metric_tables(run)), "\n".join(footnotes(run))]
+def format_results(run: dict[str, Any], full: bool = False) -> str:
+    """The verdict and one short table, or with `full` every figure."""
+    if full:
+        tables = [table for table in (*metric_tables(run), completion_table(run)) if table is not None]
+    else:
+        tables = [_short_table(rows, run["cutoffs"])] if (rows := main_rows(run)) else []
+    remarks = [*describe_repeats(run), *describe_completion(run), *footnotes(run)]
+    parts = ["\n".join(opening(run)), *(table.to_string() for table in tables), "\n".join(remarks)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -76,9 +131,18 @@ def _by_ranker(run: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _short_table(rows: dict[str, Metrics], cutoffs: list[int]) -> pd.DataFrame:
+    """Only the verdict's metric has its interval."""
+    names = [f"{metric}@{k}" for k in cutoffs for metric in ("recall", "ndcg")]
+    names += [f"{kind}_recall@{cutoffs[0]}" for kind in ("repeat", "discovery")]
+    table = pd.DataFrame(list(rows.values()), list(rows)).filter(names).map("{:.4f}".format)
+    table[names[0]] += [f" ±{metrics['intervals'][names[0]]:.3f}" for metrics in rows.values()]
+    return table
+
+
 def _table(rows: dict[str, Metrics], k: int) -> pd.DataFrame:
     """Without columns that repeat an earlier one, as hr repeats recall where each user has one target."""
-    names = [name for column in COLUMNS if (name := f"{column}@{k}") in next(iter(rows.values()))]
+    names = [name for column in COLUMNS if all((name := f"{column}@{k}") in row for row in rows.values())]
     values = pd.DataFrame({name: [metrics[name] for metrics in rows.values()] for name in names})
     names = values.columns[~values.T.round(12).duplicated()]
 

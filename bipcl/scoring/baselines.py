@@ -9,11 +9,14 @@ from scipy.sparse import csr_array
 from ..data.graph import pruned_graph
 from ..data.interactions import Interactions
 from ..data.sequences import Integers, Sequences
-from ..data.sparse import by_chunks, largest
+from ..data.sparse import by_chunks, incidence, largest
 from .ranker import Ranker, Ranking, concatenated, places_in
 
 RECENT_SHARE = 0.1
 """Of the training events: the newest so many are recent."""
+
+NOW_SHARE, NOW_EVENTS = 0.02, 500
+"""For what sells now, an event counts half once this share of the log, and at least so many events, have followed."""
 
 WINDOW, STARTS, DECAY, BRANCHES = 5, 20, 0.8, 64
 """The walk's graph, how many events it starts on and how their weight falls, and the edges that an item keeps."""
@@ -44,6 +47,14 @@ class PopularRanker(Ranker):
             recent = sequences.items[moments >= np.quantile(moments, 1 - RECENT_SHARE, method="lower")]
         overall = np.bincount(sequences.items, minlength=n_items)
         return cls(np.bincount(recent, minlength=n_items) + overall / (overall.max() + 1))
+
+    @classmethod
+    def now(cls, train: Interactions) -> "PopularRanker":
+        """By a count in which older events fade. Without a shared clock, all events count alike."""
+        if (newer := train.newer_shares()) is None:
+            return cls.of(train.sequences, len(train.item_ids))
+        half_life = max(NOW_SHARE, NOW_EVENTS / len(train))
+        return cls(np.bincount(train.sequences.items, 0.5 ** (newer / half_life), len(train.item_ids)))
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         k = min(k, len(self.order))
@@ -101,10 +112,34 @@ class WalkRanker(Ranker):
         starts = csr_array((np.where(ages < STARTS, DECAY ** ages.clip(max=STARTS), 0), pairs), shape, np.float32)
         starts.eliminate_zeros()
         chances = largest(starts @ self.graph, 2 * BRANCHES) @ self.graph
-        if filter_seen:
-            chances = chances - chances.multiply(csr_array((np.ones(len(ages), bool), pairs), shape))
-        best = largest(chances, k)
-        scores, items = np.full((len(some), k), -np.inf), np.full((len(some), k), -1)
-        is_listed = np.arange(k) < np.diff(best.indptr)[:, None]
-        scores[is_listed], items[is_listed] = best.data, best.indices
-        return scores, items
+        return _best_of(chances, some, k, filter_seen)
+
+
+class CosineRanker(Ranker):
+    """Sums, over a history's items, the cosine between the sets of baskets that they and an item are in."""
+
+    def __init__(self, baskets: Sequences, n_items: int) -> None:
+        roots = np.sqrt(np.bincount(baskets.items, minlength=n_items))
+        self.by_basket = incidence(baskets, n_items, 1 / roots[baskets.items])
+        self.by_item = self.by_basket.T.tocsr()
+
+    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        n_items = self.by_item.shape[0]
+
+        def rank_some(rows: slice) -> Ranking:
+            some = histories.take(np.arange(rows.start, rows.stop))
+            cosines = incidence(some.distinct(), n_items) @ self.by_item @ self.by_basket
+            return _best_of(cosines, some, min(k, n_items), filter_seen)
+
+        return concatenated(by_chunks(len(histories), rank_some))
+
+
+def _best_of(matrix: csr_array, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+    """From a row of scores for each history."""
+    if filter_seen:
+        matrix = matrix - matrix.multiply(incidence(histories.distinct(), matrix.shape[1]))
+    best = largest(matrix, k)
+    scores, items = np.full((len(histories), k), -np.inf), np.full((len(histories), k), -1)
+    is_listed = np.arange(k) < np.diff(best.indptr)[:, None]
+    scores[is_listed], items[is_listed] = best.data, best.indices
+    return scores, items

@@ -21,6 +21,8 @@ from .counts import LINKS, POPULARITIES, Counts
 REPEATS = ("seen", "count", "lately", "popular")
 HALF_LIFE = 64
 """In events, for how lately an item has occurred."""
+SHORT = 8
+"""A history with fewer events than this is short."""
 
 
 class Events(NamedTuple):
@@ -52,6 +54,10 @@ class Events(NamedTuple):
         lengths = (items >= 0).sum(1, keepdim=True).clamp(max=most)
         return cls(*(x.expand_as(items).flatten() for x in (owners, items.clamp(min=0), ages, lengths)))
 
+    def by_length(self, values: Tensor) -> Tensor:
+        """For each event, `values[n - 1]` if its history has n events. Padding gets 0."""
+        return values.index_select(0, (self.lengths - 1).clamp(min=0)) * (self.ages < self.lengths)
+
 
 class Weights(NamedTuple):
     links: Tensor
@@ -60,20 +66,34 @@ class Weights(NamedTuple):
     """[lags]: a factor for all links of a history of 1, 2, … events."""
     repeats: Tensor
     popularities: Tensor
+    short_links: Tensor
+    """[LINKS]: what is added to `links` for a short history, times its `short_scales`."""
 
     def describe(self) -> dict[str, dict[str, float]]:
         """The links' weights are those of the newest event."""
         groups = {
             "links": (LINKS, self.links[0]),
+            "short_links": (LINKS, self.short_links),
             "repeats": (REPEATS, self.repeats),
             "popularity": (POPULARITIES, self.popularities),
         }
         return {group: dict(zip(names, weights.tolist(), strict=True)) for group, (names, weights) in groups.items()}
 
 
+def short_scales(lags: int) -> Tensor:
+    """[lags], for a history of 1, 2, … events. They fade to 0 where it is no longer short."""
+    lengths = torch.arange(1.0, lags + 1)
+    return (1 - lengths / min(SHORT, lags)).clamp(min=0) / lengths.sqrt()
+
+
+def recency(ages: Tensor) -> Tensor:
+    return 0.5 ** (ages / HALF_LIFE)
+
+
 class Bonus:
     def __init__(self, counts: Counts, weights: Weights, settings: Settings) -> None:
         self.counts, self.weights, self.settings = counts, weights, settings
+        self.short_scales = short_scales(settings.lags).to(weights.scales.device)
 
     def weighted(self, weights: Weights) -> "Bonus":
         return Bonus(self.counts, weights, self.settings)
@@ -85,11 +105,9 @@ class Bonus:
     def link_gains(self, events: Events) -> tuple[Tensor, Tensor]:
         """Items and what they gain, both [events, 1 + links]. No event is older than `lags`."""
         strengths = self.counts.strengths.index_select(0, events.items).float()
-        weights = self.weights.links.index_select(0, events.ages) * self.link_scales(events)[:, None]
+        weights = self.weights.links.index_select(0, events.ages) * events.by_length(self.weights.scales)[:, None]
+        weights = weights + self.weights.short_links * events.by_length(self.short_scales)[:, None]
         return self.counts.targets.index_select(0, events.items), (weights[:, None] @ strengths)[:, 0]
-
-    def link_scales(self, events: Events) -> Tensor:
-        return self.weights.scales.index_select(0, (events.lengths - 1).clamp(min=0)) * (events.ages < events.lengths)
 
     def repeat_gains(self, events: Events) -> Tensor:
         """[events]: what each adds to its own item."""
@@ -104,10 +122,13 @@ class Bonus:
         def per_pair(values: Tensor) -> Tensor:
             return torch.zeros_like(values).scatter_add_(0, pairs, values).index_select(0, pairs)
 
-        count, lately = per_pair(is_real).clamp(min=1), per_pair(is_real * 0.5 ** (events.ages / HALF_LIFE))
-        popular = self.counts.popularities[:, 0].index_select(0, events.items)
-        features = [torch.ones_like(count), count.log(), lately.log1p(), popular]
-        return torch.stack(features, dim=1) * (is_real / count)[:, None]
+        count, lately = per_pair(is_real).clamp(min=1), per_pair(is_real * recency(events.ages))
+        return self.own_item_features(events.items, count, lately) * (is_real / count)[:, None]
+
+    def own_item_features(self, items: Tensor, count: Tensor, lately: Tensor) -> Tensor:
+        """[items, REPEATS], for items that occur `count` times. `lately` is the sum of `recency` over those."""
+        popular = self.counts.popularities[:, 0].index_select(0, items)
+        return torch.stack([torch.ones_like(count), count.log(), lately.log1p(), popular], dim=1)
 
     def terms(self, histories: Sequences) -> tuple[Tensor, Tensor, Tensor]:
         """The links and repeats as `topk_scores` adds them: owners [rows], and items and gains [rows, 1 + links]."""

@@ -13,7 +13,7 @@ from ..data.interactions import Interactions
 from ..data.sequences import Sequences
 from ..models.base import Model
 from .baselines import PopularRanker
-from .bonus import REPEATS, Bonus, Events, Weights
+from .bonus import REPEATS, SHORT, Bonus, Events, Weights
 from .counts import LINKS, POPULARITIES, Counts, count_events
 from .regression import softmax_regression
 from .scorer import Scorer
@@ -28,6 +28,8 @@ LEAST_NETWORK = 0.02
 """The dot product keeps at least this weight, per standard deviation, since the others are given relative to it."""
 RARE_REPEATS, NEVER_AGAIN = 0.005, -30.0
 """If a smaller share of the targets are seen items, their weight is set and not fitted."""
+RARE_SHORT, LEAST_REST = 0.1, 0.1
+"""Below this share of short histories, validation has not taught their weights. Their other terms keep this weight."""
 SLOTS = 1 << 23
 """The size of the table that finds an item among a user's candidates."""
 
@@ -35,7 +37,7 @@ SLOTS = 1 << 23
 def counted_scorer(model: Model, train: Interactions) -> Scorer:
     """Counts all that the score takes from events directly. The bonus's weights are a first guess."""
     settings, device = model.settings, model.item_vectors.device
-    popular = PopularRanker.of(train.sequences, model.n_items)
+    popular = PopularRanker.now(train)
     if not settings.links:
         return Scorer(model, popular)
     counts = Counts(*(table.to(device) for table in count_events(train, settings.links)))
@@ -48,15 +50,19 @@ def _first_guess(lags: int) -> Weights:
     shares, links, repeats = 0.85 ** torch.arange(lags), torch.zeros(lags, len(LINKS)), torch.zeros(len(REPEATS))
     links[:, LINKS.index("walk")] = shares
     repeats[[REPEATS.index("seen"), REPEATS.index("count")]] = 2.0
-    return Weights(links, shares.cumsum(0).rsqrt(), repeats, torch.zeros(len(POPULARITIES)))
+    return Weights(links, shares.cumsum(0).rsqrt(), repeats, torch.zeros(len(POPULARITIES)), torch.zeros(len(LINKS)))
 
 
 @torch.no_grad()
-def fit_bonus(scorer: Scorer, valid: Holdout) -> Scorer:
-    """Fits the counts alone, and then with the network. Each fit's ranking gives the candidates of the next."""
+def fit_bonus(scorer: Scorer, valid: Holdout, by_age: bool = True) -> Scorer:
+    """Fits the counts alone, and then with the network. Each fit's ranking gives the candidates of the next.
+
+    Without `by_age`, all events of a history share their links' weights.
+    """
     if scorer.bonus is None:
         return scorer
     settings, guess = scorer.bonus.settings, scorer.bonus.weights
+    groups = torch.bucketize(torch.arange(settings.lags), torch.tensor(AGE_GROUPS if by_age else [0]), right=True) - 1
     valid = valid.take(np.flatnonzero(valid.histories.lengths))
     mean_events = valid.histories.lengths.clip(max=settings.lags).mean() if len(valid) else 1
     valid = valid.sample(min(USERS, int(EVENTS / mean_events)))
@@ -70,40 +76,85 @@ def fit_bonus(scorer: Scorer, valid: Holdout) -> Scorer:
 
     alone = guess
     for users in (valid.sample(len(valid) // 4 + 500), valid):
-        alone = _fit(scorer.with_weights(alone, alone).counts_alone(), users, filter_seen, guess)
+        alone = _fit(scorer.with_weights(alone, alone).counts_alone(), users, filter_seen, guess, groups)
         guess = guess._replace(repeats=alone.repeats)  # Seen items that have sunk are no longer there to teach this.
+    if not scorer.has_network:
+        return scorer.with_weights(alone)
     spread = _spread(scorer, valid)
-    both = _fit(scorer.with_weights(_scaled(alone, spread), alone), valid, filter_seen, guess, spread)
+    both = _fit(scorer.with_weights(_scaled(alone, spread), alone), valid, filter_seen, guess, groups, spread)
     return scorer.with_weights(both, alone)
 
 
-def _fit(scorer: Scorer, valid: Holdout, filter_seen: bool, guess: Weights, spread: float | None = None) -> Weights:
-    """`spread` is the dot product's standard deviation, if the scorer has a network."""
+@torch.no_grad()
+def fit_short_links(scorer: Scorer, valid: Holdout, cases: Holdout, by_baskets: bool) -> Scorer:
+    """Adds weights for the links of short histories, fitted on `cases`, where validation has not taught those.
+
+    It has not if few of its histories are short, nor on a log of baskets, where it asks for a customer's next weeks.
+    """
+    bonus = scorer.bonus
+    if bonus is None or not len(cases) or (not by_baskets and np.mean(valid.histories.lengths < SHORT) > RARE_SHORT):
+        return scorer
+    # The counts that the network has not yet seen must bring linked items among the candidates.
+    guess = torch.zeros_like(bonus.weights.short_links)
+    guess[LINKS.index("walk")] = _spread(scorer, cases) + bonus.item_gains().std()
+    guessing = scorer.with_weights(bonus.weights._replace(short_links=guess))
+    cases, scores, items, credit = _candidates(guessing, cases.take(np.flatnonzero(cases.histories.lengths)), True)
+    if not len(cases):
+        return scorer
+    only_short = bonus.weighted(bonus.weights._replace(scales=bonus.short_scales))
+    one_group = torch.zeros(bonus.settings.lags, dtype=torch.int64, device=items.device)
+    links = _count_features(only_short, cases.histories, items.clamp(min=0), one_group)[:, :, : len(LINKS)]
+    rest = (scores - links @ guess).masked_fill(items < 0, 0)
+    spread = rest.std(1, correction=0).mean().clamp(min=1e-12)
+    features = torch.cat([links, rest[:, :, None] / spread], dim=2).cpu()
+    prior, least = (torch.tensor([0.0] * len(LINKS) + [last]) for last in (1.0, LEAST_REST))
+    fitted = softmax_regression(features, items.cpu() >= 0, credit, prior, least).to(items.device)
+    short_links = fitted[:-1] * spread / fitted[-1]
+    if valid.repeat_share() >= RARE_REPEATS:  # A history's own items keep their lead over those that they link to.
+        own_scale = cases.histories.lengths * only_short.weights.scales.cpu().numpy()[cases.histories.lengths - 1]
+        short_links[-1] = (links @ short_links).amax(1).sum() / float(own_scale.sum())
+    weights = bonus.weights._replace(short_links=distributed.broadcast(short_links))
+    return scorer.with_weights(weights, scorer.weights_alone)
+
+
+def _candidates(scorer: Scorer, valid: Holdout, filter_seen: bool) -> tuple[Holdout, Tensor, Tensor, Tensor]:
+    """The users with a target among their likeliest items, and those items' scores, codes and shares of the targets."""
+    scores, items = scorer.rank_distributed(valid.histories, CANDIDATES, filter_seen)
+    credit = valid.hits(items) / valid.target_counts[:, None]
+    rows, device = np.flatnonzero(credit.any(1)), scorer.model.item_vectors.device
+    on_device = (torch.as_tensor(array[rows], device=device) for array in (scores, items))
+    return valid.take(rows), next(on_device), next(on_device), torch.from_numpy(credit[rows]).float()
+
+
+def _fit(
+    scorer: Scorer, valid: Holdout, filter_seen: bool, guess: Weights, groups: Tensor, spread: float | None = None
+) -> Weights:
+    """`groups` has each age's group. `spread` is the dot product's standard deviation, if there is a network."""
     bonus = scorer.bonus
     assert bonus is not None
-    _, candidates = scorer.rank_distributed(valid.histories, CANDIDATES, filter_seen)
-    credit = valid.hits(candidates) / valid.target_counts[:, None]
-    if not len(rows := np.flatnonzero(credit.any(1))):
+    valid, _, items, credit = _candidates(scorer, valid, filter_seen)
+    if not len(valid):
         return bonus.weights
-    histories, device = valid.histories.take(rows), bonus.counts.targets.device
-    items = torch.as_tensor(candidates[rows], device=device)
-    groups = torch.bucketize(torch.arange(len(guess.links)), torch.tensor(AGE_GROUPS), right=True).to(device) - 1
+    histories, device = valid.histories, items.device
+    groups = groups.to(device)
     features = _count_features(bonus, histories, items.clamp(min=0), groups)
     group_means = torch.stack([guess.links[groups == group].mean(0) for group in groups.unique()])
     prior = torch.cat([group_means.flatten(), guess.repeats, guess.popularities]).cpu()
     # Links between items never count against one, so that an index's nearest items and the bonus's hold the best.
     least = torch.full_like(prior, -torch.inf)
-    least[: group_means.numel()].view_as(group_means)[:, : LINKS.index("same")] = 0
+    least[: group_means.numel()].view_as(group_means)[:, :-1] = 0
     if spread:
         users = scorer.user_vectors(histories)
         dots = (scorer.model.item_vectors[items] @ users.mT).amax(2, keepdim=True) / spread
         features = torch.cat([features, dots], dim=2)
         prior, least = torch.cat([prior, torch.ones(1)]), torch.cat([least, torch.full((1,), LEAST_NETWORK)])
 
-    fitted = softmax_regression(features.cpu(), items.cpu() >= 0, torch.from_numpy(credit[rows]).float(), prior, least)
+    fitted = softmax_regression(features.cpu(), items.cpu() >= 0, credit, prior, least)
     fitted = distributed.broadcast((fitted[:-1] * spread / fitted[-1] if spread else fitted).to(device))
     links, repeats, popularities = fitted.split([group_means.numel(), len(REPEATS), len(POPULARITIES)])
-    return Weights(links.view_as(group_means)[groups], guess.scales, repeats.clone(), popularities.clone())
+    return guess._replace(
+        links=links.view_as(group_means)[groups], repeats=repeats.clone(), popularities=popularities.clone()
+    )
 
 
 def _count_features(bonus: Bonus, histories: Sequences, items: Tensor, groups: Tensor) -> Tensor:
@@ -120,8 +171,9 @@ def _count_features(bonus: Bonus, histories: Sequences, items: Tensor, groups: T
         recent = Events.of(chunk, bonus.settings.lags, device)
         found = slots[recent.owners[:, None] * n_items + bonus.counts.targets.index_select(0, recent.items)]
         events, places = (found >= 0).nonzero(as_tuple=True)
-        strengths = bonus.counts.strengths[recent.items[events], :, places] * bonus.link_scales(recent)[events, None]
-        links = strengths.new_zeros(len(keys) * n_groups, len(LINKS))
+        scales = recent.by_length(bonus.weights.scales)
+        strengths = bonus.counts.strengths[recent.items[events], :, places] * scales[events, None]
+        links = strengths.new_zeros(len(keys) * n_groups, strengths.shape[1])
         links.index_add_(0, found[events, places] * n_groups + groups[recent.ages[events]], strengths)
 
         record = Events.of(chunk, bonus.settings.repeats, device)
@@ -142,4 +194,5 @@ def _spread(scorer: Scorer, valid: Holdout) -> float:
 
 
 def _scaled(weights: Weights, factor: float) -> Weights:
-    return Weights(weights.links * factor, weights.scales, weights.repeats * factor, weights.popularities * factor)
+    scaled = {name: getattr(weights, name) * factor for name in ("links", "repeats", "popularities")}
+    return weights._replace(**scaled)

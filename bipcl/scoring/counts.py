@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..data.interactions import Interactions
 from ..data.sequences import Sequences
-from ..data.sparse import by_chunks, entry_rows, largest, normalized, pair_counts, values_at
+from ..data.sparse import by_chunks, entry_rows, largest, normalized, pair_counts, values_at, without_diagonal
 
 LINKS = ("next", "after", "before", "walk", "together", "same")
 """The kinds of link from an item to another. The last is its link to itself."""
@@ -45,7 +45,7 @@ class Counts(NamedTuple):
 def count_events(train: Interactions, links: int) -> Counts:
     n_items = len(train.item_ids)
     targets, strengths = _links(train.sequences, n_items, min(links, n_items))
-    return Counts(*map(torch.from_numpy, (targets, strengths, _popularities(train))))
+    return Counts(*map(torch.from_numpy, (targets, strengths, count_popularities(train))))
 
 
 def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -59,9 +59,7 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
 
     def link(rows: slice) -> None:
         chances = (1 - SECOND_STEP) * first_step(rows) + SECOND_STEP * branches[rows] @ branches
-        chances.data[chances.indices == entry_rows(chances) + rows.start] = 0
-        chances.eliminate_zeros()
-        walk = largest(chances, count)
+        walk = largest(without_diagonal(chances, rows.start), count)
         sources, ends = entry_rows(walk), walk.indices
         found = {
             name: values_at(x[rows], sources, ends)
@@ -69,21 +67,30 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
         }
         found["walk"] = walk.data / FAINT
         found["together"] = (found["after"] + found["before"]) / (roots[rows][sources] * roots[ends] * LOOSE)
-        is_link = np.arange(count) < np.diff(walk.indptr)[:, None]
-        targets[rows, 1:][is_link] = ends
-        strengths[rows, :-1, 1:].swapaxes(1, 2)[is_link] = np.log1p(
-            np.stack([found[name] for name in LINKS[:-1]], axis=1)
-        )
+        fill_links(targets[rows], strengths[rows], walk, [np.log1p(found[name]) for name in LINKS[:-1]])
 
     branches = scipy.sparse.vstack(by_chunks(n_items, lambda rows: largest(first_step(rows), BRANCHES)), format="csr")
-    targets = np.repeat(np.arange(n_items, dtype=np.int32)[:, None], 1 + count, axis=1)
-    strengths = np.zeros((n_items, len(LINKS), 1 + count), np.float16)
-    strengths[:, -1, 0] = 1
+    targets, strengths = empty_links(n_items, len(LINKS), count)
     by_chunks(n_items, link)
     return targets, strengths
 
 
-def _popularities(train: Interactions) -> np.ndarray:
+def empty_links(n_items: int, n_kinds: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The targets and strengths of `Counts`, with only each item's link to itself."""
+    targets = np.repeat(np.arange(n_items, dtype=np.int32)[:, None], 1 + count, axis=1)
+    strengths = np.zeros((n_items, n_kinds, 1 + count), np.float16)
+    strengths[:, -1, 0] = 1
+    return targets, strengths
+
+
+def fill_links(targets: np.ndarray, strengths: np.ndarray, links: csr_array, kinds: list[np.ndarray]) -> None:
+    """Writes some items' `links` to their rows. Each of `kinds` has a strength for each link."""
+    is_link = np.arange(targets.shape[1] - 1) < np.diff(links.indptr)[:, None]
+    targets[:, 1:][is_link] = links.indices
+    strengths[:, :-1, 1:].swapaxes(1, 2)[is_link] = np.stack(kinds, axis=1)
+
+
+def count_popularities(train: Interactions) -> np.ndarray:
     """Logarithms of the item's count, and of how much of that is recent. Each has the mean 0.
 
     Lateness is how near the end of their users' histories an item's events are, which needs no clock.
@@ -97,10 +104,9 @@ def _popularities(train: Interactions) -> np.ndarray:
         return np.log((np.bincount(sequences.items, weights, n_items) + 1) / (usual * overall + 1))
 
     columns = [np.log1p(overall), share(0.5 ** sequences.ages())]
-    if (moments := train.shared_clock()) is None:
+    if (newer_share := train.newer_shares()) is None:
         columns += [np.zeros(n_items)] * len(HALF_LIVES)
     else:
-        newer_share = 1 - np.searchsorted(np.sort(moments), moments, "right") / len(moments)
         columns += [share(0.5 ** (newer_share / half_life)) for half_life in HALF_LIVES]
     popularities = np.stack(columns, axis=1)
     return (popularities - popularities.mean(0)).astype(np.float32)

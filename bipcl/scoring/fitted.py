@@ -13,6 +13,7 @@ from ..data.interactions import Interactions
 from ..data.sequences import Integers, Sequences
 from ..errors import InputError
 from ..settings import Settings
+from .completer import Completer
 from .scorer import Scorer
 
 
@@ -22,6 +23,8 @@ class Fitted:
     preset: str
     seed: int
     scorer: Scorer
+    completer: Completer | None
+    """A model of an older format has none until it is needed."""
     events: Interactions
     """The whole log. Its first item ids are the scorer's catalogue; any others were only in held-out events."""
     learnt_counts: Integers
@@ -56,26 +59,31 @@ class Fitted:
     def learnt_events(self) -> Interactions:
         return self.events.first(self.learnt_counts).in_catalogue(self.item_ids)
 
-    def known_users(self, users: Iterable[Hashable]) -> tuple[pd.Index, Sequences]:
-        """The users' ids, and their histories as item codes."""
-        codes = self.user_codes(users := as_list(users, "users"))
-        is_as_given = all(isinstance(user, str | int) for user in users)
-        return pd.Index(users) if is_as_given else self.events.user_ids[codes], self.histories.take(codes)
+    def known_users(self, users: Iterable[Hashable], allow_unknown: bool = False) -> tuple[pd.Index, Sequences]:
+        """The users' ids, and their histories as item codes. An unknown user, if allowed, has an empty one."""
+        users = as_list(users, "users")
+        codes = self._user_map.positions(users) if allow_unknown else self.user_codes(users)
+        is_as_given = all(isinstance(user, str | int) for user in users) or (codes < 0).any()
+        histories = self.histories.take(codes, 0, np.where(codes >= 0, self.histories.lengths[codes], 0))
+        return pd.Index(users) if is_as_given else self.events.user_ids[codes], histories
 
     def user_codes(self, users: list[Hashable]) -> Integers:
         codes = self._user_map.positions(users)
         if unknown := [user for user, code in zip(users, codes, strict=True) if code < 0]:
             example = self.events.user_ids[:1].tolist()[0]
             raise InputError(
-                f"Unknown users: {_some(unknown)}. Known ids look like {example!r}. For a new user, pass a history."
+                f"Unknown users: {some_ids(unknown)}. Known ids look like {example!r}. For a new user, pass a history, "
+                'or ask for popular items with --unknown-users popular (unknown_users="popular").'
             )
         return codes
 
-    def encode(self, histories: Mapping[Any, Iterable[Hashable]]) -> tuple[pd.Index, Sequences]:
-        """The histories' names, and their known items as codes."""
+    def encode(
+        self, histories: Mapping[Any, Iterable[Hashable]], what: str = "histories"
+    ) -> tuple[pd.Index, Sequences]:
+        """The histories' names, and their known items as codes. `what` is the argument's name, for errors."""
         if not isinstance(histories, Mapping):
-            raise InputError('histories must map a name to item ids, as in {"guest": ["a", "b"]}.')
-        lists = [as_list(history, "A history") for history in histories.values()]
+            raise InputError(f'{what} must map a name to item ids, as in {{"guest": ["a", "b"]}}.')
+        lists = [as_list(history, f"Each of the {what}") for history in histories.values()]
         codes = self.item_codes([item for items in lists for item in items])
         sequences = Sequences.from_lengths(codes, [len(items) for items in lists])
         return pd.Index(list(histories), tupleize_cols=False), sequences.keep(codes >= 0)
@@ -88,7 +96,7 @@ class Fitted:
         """The codes of items that must all be known."""
         codes = self.item_codes(items := as_list(items, "items"))
         if unknown := [item for item, code in zip(items, codes, strict=True) if code < 0]:
-            raise InputError(f"Unknown items: {_some(unknown)}.")
+            raise InputError(f"Unknown items: {some_ids(unknown)}.")
         return codes
 
     @cached_property
@@ -100,5 +108,5 @@ class Fitted:
         return IdMap(self.item_ids)
 
 
-def _some(ids: list[Hashable]) -> str:
+def some_ids(ids: list[Hashable]) -> str:
     return ", ".join(map(repr, ids[:5])) + ", …" * (len(ids) > 5)

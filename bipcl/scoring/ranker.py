@@ -24,6 +24,30 @@ class Ranker(ABC):
         return concatenated(distributed.all_gather(self.rank(histories.take(shares[distributed.rank]), k, filter_seen)))
 
 
+class LimitedRepeats(Ranker):
+    """The lists of another ranker, with only the best `most` of a history's own items in each."""
+
+    def __init__(self, ranker: Ranker, most: int) -> None:
+        self.ranker, self.most = ranker, most
+
+    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        new_scores, new_items = self.ranker.rank(histories, k, filter_seen=True)
+        if filter_seen or not self.most:
+            return new_scores, new_items
+        # A repeat that belongs in the limited list is also in the unlimited one.
+        scores, items = self.ranker.rank(histories, k, filter_seen=False)
+        is_repeat = histories.holds(items)
+        stays = is_repeat & (is_repeat.cumsum(1) <= self.most)
+        scores = np.hstack([np.where(stays, scores, -np.inf), new_scores])
+        items = np.hstack([np.where(stays, items, -1), new_items])
+        best = np.argsort(-scores, axis=1, kind="stable")[:, : new_items.shape[1]]
+        return np.take_along_axis(scores, best, 1), np.take_along_axis(items, best, 1)
+
+
+def limited(ranker: Ranker, max_repeats: int | None) -> Ranker:
+    return ranker if max_repeats is None else LimitedRepeats(ranker, max_repeats)
+
+
 def concatenated(rankings: list[Ranking]) -> Ranking:
     scores, items = zip(*rankings, strict=True)
     return np.concatenate(scores), np.concatenate(items)

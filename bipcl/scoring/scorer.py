@@ -32,11 +32,15 @@ class Scorer(Ranker):
     weights_alone: Weights | None = None
     """The bonus's best weights without the network, for showing what each of the two does."""
     has_network: bool = True
+    penalties: Tensor | None = None
+    """[items]: taken off each item's score."""
 
-    def among(self, candidates: Integers) -> "Scorer":
+    def among(self, candidates: Integers | None) -> "Scorer":
+        if candidates is None:
+            return self
         return dataclasses.replace(self, popular=PopularRanker(self.popular.counts, candidates))
 
-    def with_weights(self, weights: Weights, alone: Weights) -> "Scorer":
+    def with_weights(self, weights: Weights, alone: Weights | None = None) -> "Scorer":
         return dataclasses.replace(self, bonus=self.bonus and self.bonus.weighted(weights), weights_alone=alone)
 
     def network_alone(self) -> "Scorer":
@@ -48,8 +52,10 @@ class Scorer(Ranker):
 
     @cached_property
     def item_gains(self) -> Tensor | None:
-        """The bonus's term for popularity, if that has any weight."""
+        """The bonus's term for popularity less the penalties, if that is not all zeros."""
         gains = None if self.bonus is None else self.bonus.item_gains()
+        if self.penalties is not None:
+            gains = -self.penalties if gains is None else gains - self.penalties
         return gains if gains is not None and gains.any() else None
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
@@ -74,8 +80,7 @@ class Scorer(Ranker):
         return vectors.view(len(vectors), -1, vectors.shape[-1])
 
     def _rank_in_chunks(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        settings = self.model.settings
-        parts = _in_chunks(histories, settings.lags if self.bonus else 1, RANKED_PLACES)
+        parts = _in_chunks(histories, self.bonus.settings.lags if self.bonus else 1, RANKED_PLACES)
         rankings = [self._rank_known(part, k, filter_seen) for part in parts]
         return rankings[0] if len(rankings) == 1 else concatenated(rankings)
 

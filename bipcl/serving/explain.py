@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 
 from ..data.sequences import Sequences
-from ..scoring.bonus import Bonus, Events
+from ..scoring.bonus import Bonus, Events, recency
 from ..scoring.fitted import Fitted
+from ..scoring.scorer import Scorer
 
 TYPICAL_ITEMS, OLDER_REPEATS = 3, 200
 
@@ -35,11 +36,7 @@ def explain(fitted: Fitted, history: list[int], item: int, n_intents: int) -> Ex
     if scorer.bonus:
         is_shown[np.flatnonzero(newest_first[: settings.repeats] == item)[:OLDER_REPEATS]] = True
     ages = np.flatnonzero(is_shown)
-    variants = [newest_first, *(np.delete(newest_first, age) for age in ages if len(history) > 1)]
-    sequences = Sequences.from_lengths(
-        np.concatenate([variant[::-1] for variant in variants]), list(map(len, variants))
-    )
-    score, *without = scorer.among(np.array([item])).rank(sequences, 1, filter_seen=False)[0][:, 0].tolist()
+    score, *without = _scores_without(scorer, newest_first, ages if len(history) > 1 else ages[:0], item)
     events = pd.DataFrame(
         {"item_id": item_ids[newest_first[ages]], "age": ages, "effect": score - np.array(without or [0.0])}
     )
@@ -57,6 +54,34 @@ def explain(fitted: Fitted, history: list[int], item: int, n_intents: int) -> Ex
     return Explanation(
         item_ids[item], score, events.sort_values("effect", ascending=False, ignore_index=True), table, popularity
     )
+
+
+def _scores_without(scorer: Scorer, newest_first: np.ndarray, ages: np.ndarray, item: int) -> list[float]:
+    """The item's score for the whole history, and then for the history without the event of each age.
+
+    Only the repeats reach far back, so they are added apart, and a long history is never ranked whole.
+    """
+    settings, bonus = scorer.model.settings, scorer.bonus
+    reach = max(settings.max_history, settings.lags)
+    left_out = [[], *([age] for age in ages)]
+    recents = [np.delete(newest_first, age)[:reach][::-1].copy() for age in left_out]
+    if bonus:
+        scorer = scorer.with_weights(bonus.weights._replace(repeats=torch.zeros_like(bonus.weights.repeats)))
+    sequences = Sequences.from_lengths(np.concatenate(recents), list(map(len, recents)))
+    scores = scorer.among(np.array([item])).rank(sequences, 1, filter_seen=False)[0][:, 0]
+    if bonus:
+        is_item = newest_first == item
+        scores += [_repeat_gain(bonus, np.delete(is_item, age)[: settings.repeats], item) for age in left_out]
+    return scores.tolist()
+
+
+def _repeat_gain(bonus: Bonus, is_item: np.ndarray, item: int) -> float:
+    """`is_item` says, by age, which events of a history are of the item."""
+    ages = torch.as_tensor(np.flatnonzero(is_item), device=bonus.weights.repeats.device)
+    if not len(ages):
+        return 0.0
+    count, lately = ages.new_tensor([len(ages)]).float(), recency(ages).sum()[None]
+    return (bonus.own_item_features(ages.new_tensor([item]), count, lately) @ bonus.weights.repeats).item()
 
 
 def _bonus_by_age(bonus: Bonus, history: Sequences, item: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from ..scoring.counts import Counts
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from ..storage.files import replacing, write_atomically
+from ..storage.run_folder import ENCODER, ITEM_IDS, ITEM_VECTORS
 
 MAX_ONNX_BYTES = 2**31 - 2**26
 OUTPUTS = ("user_vector", "bonus_items", "bonus_scores")
@@ -81,7 +82,7 @@ def export(fitted: Fitted, folder: Path) -> None:
         )
     assert program is not None
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "user_encoder.onnx", program.model_proto.SerializeToString())
-    write_atomically(folder / "item_ids.json", json.dumps(fitted.item_ids.tolist()).encode())
-    with replacing(folder / "item_vectors.npy") as file:
+    write_atomically(folder / ENCODER, program.model_proto.SerializeToString())
+    write_atomically(folder / ITEM_IDS, json.dumps(fitted.item_ids.tolist()).encode())
+    with replacing(folder / ITEM_VECTORS) as file:
         np.save(file, item_vectors.numpy(), allow_pickle=False)

@@ -19,12 +19,14 @@ from ..storage.files import replacing
 SOURCES = pd.Index(["popular", "model"])
 
 
-def as_frame(names: pd.Index, fitted: Fitted, ranking: Ranking, from_model: np.ndarray) -> pd.DataFrame:
+def as_frame(
+    names: pd.Index, fitted: Fitted, ranking: Ranking, from_model: np.ndarray, key: str = "user_id"
+) -> pd.DataFrame:
     scores, items = ranking
     rows, places = np.nonzero(items >= 0)
     listed = items[rows, places]
     columns = {
-        "user_id": names.array.take(rows),
+        key: names.array.take(rows),
         "item_id": fitted.item_ids.array.take(listed),
         "score": scores[rows, places].astype(np.float32),
         "rank": places + 1,

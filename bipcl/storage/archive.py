@@ -1,8 +1,8 @@
 """A model or a checkpoint on disk: `model.json`, and the safetensors file that it names. Nothing is pickled.
 
-The tensor file's name holds its checksum, so a new one never replaces the old. A save takes effect in one step,
-when `model.json` is renamed into place; until then the previous model opens as before. A writer must hold the
-folder's lock. A reader needs none, and so no right to write.
+`model.json` holds its own checksum and the tensor file's. That file's name holds its checksum too, so a new one never
+replaces the old. A save takes effect in one step, when `model.json` is renamed into place; until then the previous
+model opens as before. A writer must hold the folder's lock. A reader needs none, and so no right to write.
 """
 
 import contextlib
@@ -18,9 +18,12 @@ from torch import Tensor
 from ..errors import InputError
 from .files import PARTIAL, durable, partial_of, write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION = "model.json"
 TENSOR_FILES = f"tensors-{'[0-9a-f]' * 16}.safetensors"
+FIRST_SEALED_VERSION = 4
+UNSEALED = "0" * 64
+"""Stands in the place of the description's own checksum while that is computed."""
 
 
 class Archive(NamedTuple):
@@ -41,8 +44,8 @@ def write_archive(
     folder.mkdir(parents=True, exist_ok=True)
     content = safetensors.torch.save(_for_saving(archive.tensors))
     checksum = hashlib.sha256(content).hexdigest()
-    header = {"format_version": FORMAT_VERSION, "tensors_sha256": checksum}
-    texts = {DESCRIPTION: json.dumps(header | archive.description)} | (companions or {})
+    header = {"sha256": UNSEALED, "format_version": FORMAT_VERSION, "tensors_sha256": checksum}
+    texts = {DESCRIPTION: _sealed(json.dumps(header | archive.description))} | (companions or {})
     write_atomically(_tensor_file(folder, checksum), content)
     with contextlib.ExitStack() as stack:
         staged = {}
@@ -78,15 +81,20 @@ def read_description(folder: Path) -> dict[str, Any]:
     if not (folder / DESCRIPTION).is_file():
         raise InputError(f"{folder} holds no saved model: it has no {DESCRIPTION}.")
     try:
-        description = json.loads((folder / DESCRIPTION).read_bytes())
+        text = (folder / DESCRIPTION).read_bytes().decode()
+        description = json.loads(text)
         version = description["format_version"]
-        is_newer = version > FORMAT_VERSION
+        is_sealed = version >= FIRST_SEALED_VERSION or "sha256" in description
+        is_intact = not is_sealed or text == _sealed(text.replace(description["sha256"], UNSEALED, 1))
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(folder, error) from error
-    if is_newer:
+    if version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format version {version}; this bipcl reads up to {FORMAT_VERSION}. Upgrade bipcl."
+            f"{folder} has format version {version}; this bipcl reads up to {FORMAT_VERSION}. Upgrade bipcl. "
+            "If no later release wrote it, it is damaged."
         )
+    if not is_intact:
+        raise damaged(folder, f"{DESCRIPTION} does not match its checksum")
     return description
 
 
@@ -111,6 +119,10 @@ def with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def without_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def _sealed(text: str) -> str:
+    return text.replace(UNSEALED, hashlib.sha256(text.encode()).hexdigest(), 1)
 
 
 def _for_saving(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

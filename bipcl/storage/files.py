@@ -11,6 +11,7 @@ import filelock
 
 from ..errors import InputError
 
+LOCK = ".lock"
 PARTIAL = f".*.{'[0-9a-f]' * 12}.bipcl-partial"
 """Matches the files that are still being written."""
 
@@ -19,7 +20,7 @@ PARTIAL = f".*.{'[0-9a-f]' * 12}.bipcl-partial"
 def locked(folder: Path, patience: float) -> Iterator[None]:
     """Waits up to `patience` seconds for another writer. A thread may nest it, and a killed process lets go."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock((folder / ".lock").resolve(), is_singleton=True)
+    lock = filelock.FileLock((folder / LOCK).resolve(), is_singleton=True)
     try:
         lock.acquire(timeout=patience, poll_interval=0.01)
     except filelock.Timeout:

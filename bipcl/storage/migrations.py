@@ -31,7 +31,7 @@ HELD_OUT_IN_2 = {
 
 
 def migrate_model(archive: Archive) -> Archive:
-    for migrate in (_model_1_to_2, _model_2_to_3)[archive.description["format_version"] - 1 :]:
+    for migrate in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[archive.description["format_version"] - 1 :]:
         archive = migrate(archive)
     return archive
 
@@ -64,6 +64,15 @@ def _model_2_to_3(archive: Archive) -> Archive:
     if saved["settings"]["links"]:
         tensors |= _bonus_2_to_3(without_prefix("bonus", tensors), saved["settings"]["max_history"])
     return Archive(saved | added, tensors)
+
+
+def _model_3_to_4(archive: Archive) -> Archive:
+    """Short histories had no weights of their own. `complete` is fitted when it is first needed."""
+    tensors = dict(archive.tensors)
+    if archive.description["settings"]["links"]:
+        for group in ("weights", "weights_alone"):
+            tensors[f"{group}.short_links"] = torch.zeros(tensors[f"{group}.links"].shape[1])
+    return Archive(archive.description | {"completer": None, "whole": None}, tensors)
 
 
 def _bonus_2_to_3(bonus: dict[str, Tensor], lags: int) -> dict[str, Tensor]:

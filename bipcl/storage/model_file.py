@@ -16,6 +16,7 @@ from ..models import MODELS
 from ..models.base import Model
 from ..scoring.baselines import PopularRanker
 from ..scoring.bonus import Bonus, Weights
+from ..scoring.completer import Completer, basket_scorer
 from ..scoring.counts import Counts
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
@@ -30,8 +31,8 @@ SAVE_PATIENCE = 60
 
 def save_model(folder: Path, fitted: Fitted, report: str) -> None:
     def forget_replaced_run() -> None:
-        """Resuming the run that an update came from would undo the update."""
-        if "update" in fitted.metrics:
+        """Resuming the run that this model came from would undo an update or an erasure."""
+        if fitted.metrics.keys() & {"update", "forgotten"}:
             delete_archive(folder / CHECKPOINT)
 
     archive, companions = _to_archive(fitted), {METRICS: json.dumps(fitted.metrics, indent=2), REPORT: report}
@@ -50,7 +51,9 @@ def load_model(folder: Path, device: torch.device) -> Fitted:
 
 
 def _to_archive(fitted: Fitted) -> Archive:
-    events, scorer = fitted.events, fitted.scorer
+    scorer, completer = fitted.scorer, fitted.completer
+    log = _log_to_archive(fitted.events)
+    whole = _log_to_archive(fitted.events.whole) if fitted.events.whole else None
     description = {
         "model": fitted.model_name,
         "preset": fitted.preset,
@@ -58,30 +61,32 @@ def _to_archive(fitted: Fitted) -> Archive:
         "settings": dataclasses.asdict(fitted.settings),
         "filter_seen": fitted.filter_seen,
         "metrics": fitted.metrics,
-        "reading": events.reading,
-        "times": events.times and ("dates" if events.times.are_dates else "numbers"),
         "catalogue_size": scorer.model.n_items,
-        "number_types": {"user_ids": _number_type(events.user_ids), "item_ids": _number_type(events.item_ids)},
-        "item_ids": events.item_ids.tolist(),
-        "user_ids": events.user_ids.tolist(),
-        "item_names": [] if fitted.item_names is None else fitted.item_names.tolist(),
+        "completer": completer and {"by_baskets": completer.by_baskets, "most_share": completer.most_share},
+        "whole": whole and whole.description,
+        **log.description,
     }
     arrays = {
         "popularity": scorer.popular.counts,
-        "items": events.sequences.items,
-        "offsets": events.sequences.offsets,
         "learnt": fitted.learnt_counts,
         "removed_pairs": fitted.removed_pairs,
     }
-    if events.times:
-        arrays["times"] = events.times.keys
-    tensors = with_prefix("events", {name: torch.as_tensor(array) for name, array in arrays.items()})
-    tensors |= with_prefix("model", scorer.model.state_dict())
+    parts = {
+        "events": log.tensors | {name: torch.as_tensor(array) for name, array in arrays.items()},
+        "whole": whole.tensors if whole else {},
+        "model": scorer.model.state_dict(),
+    }
     if scorer.bonus and scorer.weights_alone:
-        tensors |= with_prefix("counts", scorer.bonus.counts._asdict())
-        tensors |= with_prefix("weights", scorer.bonus.weights._asdict())
-        tensors |= with_prefix("weights_alone", scorer.weights_alone._asdict())
-    return Archive(description, tensors)
+        parts["counts"] = scorer.bonus.counts._asdict()
+        parts["weights"] = scorer.bonus.weights._asdict()
+        parts["weights_alone"] = scorer.weights_alone._asdict()
+    if completer and completer.page.bonus and completer.cart.bonus:
+        parts["page_weights"] = completer.page.bonus.weights._asdict()
+        parts["cart_weights"] = completer.cart.bonus.weights._asdict()
+        parts["basket_counts"] = completer.cart.bonus.counts._asdict() if completer.by_baskets else {}
+    if completer and completer.page.penalties is not None:
+        parts["page"] = {"penalties": completer.page.penalties}
+    return Archive(description, {key: x for name, part in parts.items() for key, x in with_prefix(name, part).items()})
 
 
 def _from_archive(archive: Archive, device: torch.device) -> Fitted:
@@ -93,38 +98,68 @@ def _from_archive(archive: Archive, device: torch.device) -> Fitted:
         model = model_type(saved["catalogue_size"], model_type.settings_type.of(saved["settings"]))
     model.load_state_dict(without_prefix("model", tensors))
     model.requires_grad_(False).eval().to(device)
-    arrays = {name: tensor.numpy() for name, tensor in without_prefix("events", tensors).items()}
+    scorer, completer = _scorers(model, saved["completer"], tensors)
+    events = _log_from_archive(Archive(saved, without_prefix("events", tensors)))
+    whole = saved["whole"] and _log_from_archive(Archive(saved["whole"], without_prefix("whole", tensors)))
     return Fitted(
         model_name=saved["model"],
         preset=saved["preset"],
         seed=saved["seed"],
-        scorer=_scorer(model, tensors),
-        events=_events(saved, arrays),
-        learnt_counts=arrays["learnt"],
+        scorer=scorer,
+        completer=completer,
+        events=dataclasses.replace(events, whole=whole),
+        learnt_counts=tensors["events.learnt"].numpy(),
         filter_seen=saved["filter_seen"],
         metrics=saved["metrics"],
-        removed_pairs=arrays["removed_pairs"],
+        removed_pairs=tensors["events.removed_pairs"].numpy(),
     )
 
 
-def _scorer(model: Model, tensors: dict[str, torch.Tensor]) -> Scorer:
+def _scorers(
+    model: Model, saved: dict[str, Any] | None, tensors: dict[str, torch.Tensor]
+) -> tuple[Scorer, Completer | None]:
+    """Those of `recommend` and of `complete`. `saved` describes the latter."""
+
     def part(name: str) -> dict[str, torch.Tensor]:
         return {key: tensor.to(model.item_vectors.device) for key, tensor in without_prefix(name, tensors).items()}
 
-    popular = PopularRanker(tensors["events.popularity"].numpy())
-    if not model.settings.links:
-        return Scorer(model, popular)
-    bonus = Bonus(Counts(**part("counts")), Weights(**part("weights")), model.settings)
-    return Scorer(model, popular, bonus, Weights(**part("weights_alone")))
+    scorer = Scorer(model, PopularRanker(tensors["events.popularity"].numpy()))
+    if model.settings.links:
+        bonus = Bonus(Counts(**part("counts")), Weights(**part("weights")), model.settings)
+        scorer = Scorer(model, scorer.popular, bonus, Weights(**part("weights_alone")))
+    if saved is None:
+        return scorer, None
+    page = cart = basket_scorer(scorer, Counts(**part("basket_counts"))) if saved["by_baskets"] else scorer
+    if cart.bonus:
+        page, cart = (cart.with_weights(Weights(**part(name))) for name in ("page_weights", "cart_weights"))
+    page = dataclasses.replace(page, penalties=part("page").get("penalties"))
+    return scorer, Completer(page, cart, saved["most_share"])
 
 
-def _events(saved: dict[str, Any], arrays: dict[str, Any]) -> Interactions:
+def _log_to_archive(events: Interactions) -> Archive:
+    item_ids = events.item_ids.tolist()
+    description = {
+        "reading": events.reading,
+        "times": events.times and ("dates" if events.times.are_dates else "numbers"),
+        "number_types": {"user_ids": _number_type(events.user_ids), "item_ids": _number_type(events.item_ids)},
+        "item_ids": item_ids,
+        "user_ids": events.user_ids.tolist(),
+        "item_names": [events.item_names.get(item, "") for item in item_ids] if events.item_names else [],
+    }
+    arrays = {"items": events.sequences.items, "offsets": events.sequences.offsets}
+    if events.times:
+        arrays["times"] = events.times.keys
+    return Archive(description, {name: torch.as_tensor(array) for name, array in arrays.items()})
+
+
+def _log_from_archive(archive: Archive) -> Interactions:
+    saved, tensors = archive
     user_ids, item_ids = (pd.Index(saved[name], saved["number_types"][name]) for name in ("user_ids", "item_ids"))
     return Interactions(
         user_ids=user_ids,
         item_ids=item_ids,
-        sequences=Sequences(arrays["items"], arrays["offsets"]),
-        times=saved["times"] and Times(arrays["times"], are_dates=saved["times"] == "dates"),
+        sequences=Sequences(tensors["items"].numpy(), tensors["offsets"].numpy()),
+        times=saved["times"] and Times(tensors["times"].numpy(), are_dates=saved["times"] == "dates"),
         reading=saved["reading"],
         item_names={item: name for item, name in zip(saved["item_ids"], saved["item_names"], strict=False) if name},
     )

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from .. import distributed
 from ..errors import InputError
-from .archive import DESCRIPTION, Archive, damaged, read_archive, write_archive
-from .files import locked
+from .archive import DESCRIPTION, TENSOR_FILES, Archive, damaged, read_archive, write_archive
+from .files import LOCK, locked
 from .migrations import migrate_checkpoint
 
-CHECKPOINT, METRICS, REPORT = "checkpoint", "metrics.json", "report.html"
+CHECKPOINT, METRICS, REPORT, TENSORBOARD = "checkpoint", "metrics.json", "report.html", "tensorboard"
+ITEM_VECTORS, ITEM_IDS, ENCODER = EXPORTED = ("item_vectors.npy", "item_ids.json", "user_encoder.onnx")
 
 CLAIM_PATIENCE = 2
 """Seconds that a run waits for another writer: enough for a small save to end."""
@@ -53,6 +54,11 @@ class RunFolder:
         tensors = description.pop("tensors")
         if distributed.rank == 0:
             write_archive(self.path / CHECKPOINT, Archive(description, tensors))
+
+    def foreign_files(self) -> list[str]:
+        """The names in the folder that no run or export has written."""
+        ours = (DESCRIPTION, TENSOR_FILES, METRICS, REPORT, CHECKPOINT, TENSORBOARD, LOCK, *EXPORTED)
+        return sorted(path.name for path in self.path.iterdir() if not any(map(path.match, ours)))
 
     def damaged_checkpoint(self, cause: object) -> InputError:
         return damaged(self.path / CHECKPOINT, cause)

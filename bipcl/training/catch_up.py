@@ -23,15 +23,21 @@ def catch_up(
     """On all of `events`, from the old weights. Returns the model, with its old metrics, and this run's description."""
     events = events.in_catalogue(catalogue_of(events.sequences, events.item_ids))
     with recipe.seeded():
-        model = recipe.new_model(old.settings, len(events.item_ids))
-        _inherit_weights(model, events.item_ids, old)
-        trainer = Trainer(model, events.sequences, show_progress)
+        trainer = Trainer(heir_of(old, recipe, events.item_ids), events.sequences, show_progress)
         trainer.run_for(steps, title)
-    scorer = counted_scorer(trainer.average, events)
-    if old.scorer.bonus and old.scorer.weights_alone:
+    fitted = recounted(old, trainer.average, events)
+    return fitted, describe_run(recipe, trainer, fitted.scorer)
+
+
+def recounted(old: Fitted, model: Model, events: Interactions) -> Fitted:
+    """With a network that has learnt `events`, and their counts. The counts keep their weights."""
+    scorer = counted_scorer(model, events)
+    if old.scorer.bonus:
         scorer = scorer.with_weights(old.scorer.bonus.weights, old.scorer.weights_alone)
-    fitted = dataclasses.replace(old, scorer=scorer, events=events, learnt_counts=events.sequences.lengths)
-    return fitted, describe_run(recipe, trainer, scorer)
+    completer = old.completer and old.completer.recounted(scorer, events)
+    return dataclasses.replace(
+        old, scorer=scorer, completer=completer, events=events, learnt_counts=events.sequences.lengths
+    )
 
 
 def describe_run(recipe: Recipe, trainer: Trainer, scorer: Scorer) -> dict[str, Any]:
@@ -47,14 +53,16 @@ def describe_data(events: Interactions) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _inherit_weights(model: Model, item_ids: pd.Index, old: Fitted) -> None:
-    """New items keep their fresh rows, and the graph soon places them."""
+def heir_of(old: Fitted, recipe: Recipe, item_ids: pd.Index) -> Model:
+    """A network for another catalogue, with the old weights. New items get fresh rows, which the graph soon places."""
+    model = recipe.new_model(old.settings, len(item_ids))
     rows = torch.as_tensor(positions_in(old.item_ids, item_ids), device=model.item_vectors.device)
     for (name, weight), previous in zip(model.named_parameters(), old.scorer.model.parameters(), strict=True):
         if name in model.item_weights:
             weight[rows >= 0] = previous[rows[rows >= 0]]
         else:
             weight.copy_(previous)
+    return model
 
 
 def share_of_training(fitted: Fitted, share: float) -> int:

@@ -8,10 +8,12 @@ from ..data.holdout import Holdout
 from ..data.ids import positions_in
 from ..data.interactions import Interactions
 from ..data.split import Split
+from ..evaluation.completion import evaluate_completion
 from ..evaluation.metrics import watched_recall
 from ..evaluation.protocol import OF_SAVED_MODEL
 from ..evaluation.results import Protocol, compare
 from ..scoring.bonus_fit import counted_scorer, fit_bonus
+from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from ..settings import Settings
@@ -26,7 +28,7 @@ VALIDATION_USERS, VALIDATION_EVENTS = 5000, 400_000
 """Early stopping looks at no more users, and encodes no more events, than this. Reported metrics use all."""
 
 OF_MODEL_BEFORE_REFIT = (
-    "These figures belong to the model before it learnt the held-out events. The saved model has learnt those too."
+    "These figures belong to the model before it learnt the test's events. The saved model has learnt those too."
 )
 
 
@@ -40,10 +42,15 @@ def fit(
     plan = plan_run(recipe, data, folder)
     with recording(folder, plan, tensorboard) as recorder:
         scorer, run = _train(plan, recorder, show_progress)
-    fitted = _evaluate(plan, scorer, run)
-    if plan.settings.refit and not plan.split.kind.startswith("given"):
-        fitted = _learn_held_out_events(plan, fitted, show_progress)
-    return fitted
+    fitted, log_split = _validated(plan, scorer, run), plan.log_split
+    if not plan.settings.refit or log_split.kind.startswith("given"):
+        return _tested(plan, fitted)
+    # The saved model will know all that came before the period that it serves, so the tested one must too.
+    if log_split.kind == "time":
+        before_test = log_split.events.first(log_split.before_test.lengths)
+        fitted = _refitted(plan, fitted, before_test, "learning the validation period", show_progress)
+    fitted = _refitted(plan, _tested(plan, fitted), log_split.events, "refitting", show_progress)
+    return dataclasses.replace(fitted, metrics=fitted.metrics | {"figures_of": OF_MODEL_BEFORE_REFIT})
 
 
 def _train(plan: Plan, recorder: Recorder | None, show_progress: bool) -> tuple[Scorer, dict[str, Any]]:
@@ -66,35 +73,51 @@ def _train(plan: Plan, recorder: Recorder | None, show_progress: bool) -> tuple[
     return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
 
 
-def _evaluate(plan: Plan, scorer: Scorer, run: dict[str, Any]) -> Fitted:
-    split, settings, recipe = plan.split, plan.settings, plan.recipe
-    filter_seen = _choose_filter(scorer, settings, _watched_users(plan))
-    protocol = Protocol(
-        cutoffs=settings.cutoffs,
-        filter_seen=filter_seen and not split.keeps_seen(settings.seen),
-        forbids_seen=settings.seen == "remove",
-    )
-    results = compare(scorer, split.train_events(), split.valid, split.test, protocol)
+def _validated(plan: Plan, scorer: Scorer, run: dict[str, Any]) -> Fitted:
+    """With all that validation decides, and the metrics on it."""
+    split, recipe, events = plan.split, plan.recipe, plan.log_split.events
+    scorer, completer = fit_completer(scorer, split)
+    filter_seen = _choose_filter(scorer, plan.settings, _watched_users(plan))
+    results = compare(scorer, split.train_events(), split.valid, None, _protocol(plan, filter_seen))
     origin = {"split": split.kind, "held_out": split.held_out, "figures_of": OF_SAVED_MODEL}
-    catalogue, all_items = split.events.item_ids, plan.events.item_ids
     return Fitted(
         model_name=recipe.model_name,
         preset=recipe.preset,
         seed=recipe.seed,
         scorer=scorer,
-        events=plan.events.in_catalogue(catalogue.append(all_items[positions_in(catalogue, all_items) < 0])),
+        completer=completer,
+        events=events.with_items_first(split.events.item_ids),
         learnt_counts=split.train.lengths,
         filter_seen=filter_seen,
-        metrics={**results, **origin, **run, "data": describe_data(plan.events)},
+        metrics={**results, **origin, **run, "data": describe_data(events)},
     )
 
 
-def _learn_held_out_events(plan: Plan, fitted: Fitted, show_progress: bool) -> Fitted:
-    held_out = 1 - fitted.learnt_counts.sum() / len(plan.events)
-    steps = share_of_training(fitted, min(max(2 * held_out, 0.1), 0.5))
-    fitted, run = catch_up(plan.recipe, fitted, plan.events, steps, "refitting", show_progress)
-    refit = {"refit_steps": run["steps"], "figures_of": OF_MODEL_BEFORE_REFIT}
-    return dataclasses.replace(fitted, metrics=fitted.metrics | refit)
+def _tested(plan: Plan, fitted: Fitted) -> Fitted:
+    """With the metrics on the test. The baselines count the events that the model has learnt."""
+    split = plan.log_split
+    test = split.test.recoded(positions_in(fitted.item_ids, split.events.item_ids))
+    results = compare(fitted.scorer, fitted.learnt_events(), None, test, _protocol(plan, fitted.filter_seen))
+    baselines = {name: fitted.metrics["baselines"][name] | parts for name, parts in results["baselines"].items()}
+    completion = evaluate_completion(fitted, split.events, split.is_test_event())
+    return dataclasses.replace(fitted, metrics={**fitted.metrics, **results, "baselines": baselines, **completion})
+
+
+def _refitted(plan: Plan, fitted: Fitted, events: Interactions, title: str, show_progress: bool) -> Fitted:
+    """After a short training on `events`, which include those that it has learnt."""
+    unlearnt_share = (len(events) - fitted.learnt_counts.sum()) / len(plan.log_split.events)
+    steps = share_of_training(fitted, min(max(2 * unlearnt_share, 0.1), 0.5))
+    fitted, run = catch_up(plan.recipe, fitted, events, steps, title, show_progress)
+    refit_steps = fitted.metrics.get("refit_steps", 0) + run["steps"]
+    return dataclasses.replace(fitted, metrics=fitted.metrics | {"refit_steps": refit_steps})
+
+
+def _protocol(plan: Plan, filter_seen: bool) -> Protocol:
+    return Protocol(
+        cutoffs=plan.settings.cutoffs,
+        filter_seen=filter_seen and not plan.split.keeps_seen(plan.settings.seen),
+        forbids_seen=plan.settings.seen == "remove",
+    )
 
 
 def _watched_users(plan: Plan) -> Holdout:

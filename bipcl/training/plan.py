@@ -22,10 +22,10 @@ EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph", "cutoffs"}
 class Plan:
     recipe: Recipe
     settings: Settings
-    events: Interactions
-    """The whole log, as it was read."""
+    log_split: Split
+    """Of the whole log, as it was read."""
     split: Split
-    """Within the catalogue of the training items."""
+    """The same within the catalogue of the training items."""
     identity: dict[str, Any]
     checkpoint: Checkpoint | None
 
@@ -59,8 +59,8 @@ def _plan(recipe: Recipe, data: Interactions | Split, checkpoint: Checkpoint | N
     events = events_of(data)
     settings = settings_for(events)
     check_memory(recipe.model_type, settings, events, recipe.device)
-    split = load_split(data, settings.split, settings.baskets)
-    split = split.in_catalogue(split.trained_items())
+    log_split = load_split(data, settings.split, settings.baskets)
+    split = log_split.in_catalogue(log_split.trained_items())
     identity = {
         "model": recipe.model_name,
         "preset": recipe.preset,
@@ -70,4 +70,4 @@ def _plan(recipe: Recipe, data: Interactions | Split, checkpoint: Checkpoint | N
         "data": events.fingerprint(),
         "held_out": split.fingerprint(),
     }
-    return Plan(recipe, settings_for(split), events, split, identity, checkpoint)
+    return Plan(recipe, settings_for(split), log_split, split, identity, checkpoint)

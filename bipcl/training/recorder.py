@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import distributed
 from ..errors import import_extra
-from ..storage.run_folder import Checkpoint, RunFolder
+from ..storage.run_folder import TENSORBOARD, Checkpoint, RunFolder
 from .plan import Plan
 from .trainer import Trainer
 
@@ -46,5 +46,5 @@ def recording(folder: RunFolder | None, plan: Plan, tensorboard: bool) -> Iterat
         log = None
         if folder and tensorboard and distributed.rank == 0:
             writer_type = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            log = stack.enter_context(writer_type(str(folder.path / "tensorboard")))
+            log = stack.enter_context(writer_type(str(folder.path / TENSORBOARD)))
         yield Recorder(folder, plan, log) if folder else None

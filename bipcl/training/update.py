@@ -7,9 +7,11 @@ import numpy as np
 from ..data.interactions import Interactions
 from ..data.merging import Changes, Merge, merge, pair_hashes
 from ..data.sequences import Integers, occurrences
+from ..data.update_checks import check_newer_log
 from ..evaluation.protocol import evaluate_later, protocol_of
 from ..scoring.fitted import Fitted
 from .catch_up import catch_up, describe_data, share_of_training
+from .late_completer import with_completer
 from .memory import check_memory
 from .recipe import Recipe
 
@@ -18,10 +20,19 @@ NOTHING_HELD_OUT = "No known user has later events, so there are no figures for 
 
 
 def update(
-    recipe: Recipe, old: Fitted, log: Interactions, append: bool | None, steps: int | None, show_progress: bool
+    recipe: Recipe,
+    old: Fitted,
+    log: Interactions,
+    append: bool | None,
+    force: bool,
+    steps: int | None,
+    show_progress: bool,
 ) -> Fitted:
     """Nothing is held out from the new model. The later events are a test of the old one instead."""
     merged = _merge_unless_retried(old, log, append)
+    if not force:
+        check_newer_log(old.events, log, merged, append)
+    old = with_completer(old)
     record = {**merged.changes, "fingerprint": log.fingerprint()}
     is_up_to_date = not merged.changes["new"] and not merged.changes["removed"]
     if is_up_to_date and steps is None and old.learnt_counts.sum() == len(old.events):

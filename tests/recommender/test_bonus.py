@@ -7,7 +7,7 @@ import torch
 from bipcl import Interactions, Recommender
 from bipcl.data import sparse
 from bipcl.scoring import counts
-from bipcl.scoring.bonus import HALF_LIFE, REPEATS, Bonus, Weights
+from bipcl.scoring.bonus import HALF_LIFE, REPEATS, SHORT, Bonus, Weights
 from bipcl.scoring.counts import LINKS, POPULARITIES, count_events
 from bipcl.scoring.regression import softmax_regression
 from bipcl.settings import Settings
@@ -56,7 +56,13 @@ def test_popularity_knows_what_is_recent():
 @pytest.mark.parametrize(("lags", "repeats"), [(3, 7), (9, 99)])
 def test_bonus_follows_its_formula(lags, repeats):
     found = count_events(TRAIN, 3)
-    weights = Weights(torch.randn(lags, len(LINKS)), torch.rand(lags), torch.randn(len(REPEATS)), torch.zeros(5))
+    weights = Weights(
+        torch.randn(lags, len(LINKS)),
+        torch.rand(lags),
+        torch.randn(len(REPEATS)),
+        torch.zeros(5),
+        torch.randn(len(LINKS)),
+    )
     histories = [[4], [4, 2], [7, 1, 4, 1, 1, 2, 4, 3]]
     owners, items, gains = Bonus(found, weights, Settings(lags=lags, repeats=repeats)).terms(sequences(*histories))
     actual = torch.zeros(3, 20).index_put_((owners[:, None], items), gains, accumulate=True)
@@ -64,6 +70,8 @@ def test_bonus_follows_its_formula(lags, repeats):
         recent, record = history[::-1][:lags], np.array(history[::-1][:repeats])
         expected = sum(as_dense(found)[item] @ weights.links[age].numpy() for age, item in enumerate(recent))
         expected *= weights.scales[len(recent) - 1].item()
+        fade = max(1 - len(recent) / min(SHORT, lags), 0) / len(recent) ** 0.5
+        expected += fade * sum(as_dense(found)[item] @ weights.short_links.numpy() for item in recent)
         for item in set(record):
             ages = np.flatnonzero(record == item)
             lately, popular = (0.5 ** (ages / HALF_LIFE)).sum(), found.popularities[item, 0].item()

@@ -10,7 +10,8 @@ import torch
 from bipcl import InputError, Interactions, Recommender
 from bipcl import recommender as recommender_module
 from bipcl.models.base import Histories
-from tests.support.logs import TINY, as_events, ring_walks
+from bipcl.scoring.scorer import Scorer
+from tests.support.logs import TINY, as_events, repeating_walks, ring_walks
 
 
 def items_for(recommender, history, **options):
@@ -55,6 +56,25 @@ def test_explanation_is_true_to_the_scores(trained, length):
         explanation.score - dot.item(), abs=1e-4
     )
     assert len(explanation.intents) == 5 and explanation.intents.contribution.is_monotonic_decreasing
+
+
+def test_a_bot_is_explained_from_its_recent_events_and_its_repeats(monkeypatch):
+    model = Recommender(**TINY, max_steps=5).fit(as_events(repeating_walks()), progress=False)
+    items = model.fitted.item_ids[:30].tolist()
+    history = [items[at] for at in np.random.default_rng(0).integers(30, size=3000)]
+
+    def score(history):
+        return model.recommend(histories={"": history}, allow=items[:1], filter_seen=False).score[0]
+
+    ranked, rank = [], Scorer.rank
+    with monkeypatch.context() as patch:
+        patch.setattr(Scorer, "rank", lambda self, some, *a, **k: ranked.append(some) or rank(self, some, *a, **k))
+        explanation = model.explain(items[0], history=history)
+    assert max(some.lengths.max() for some in ranked) == model.fitted.settings.lags
+    assert explanation.score == pytest.approx(score(history), rel=1e-4)
+    for row in explanation.history.iloc[[0, 1, 40, -1]].itertuples():
+        without = score(history[: -1 - row.age] + history[len(history) - row.age :])
+        assert row.effect == pytest.approx(explanation.score - without, abs=1e-3)
 
 
 def test_intent_parts_sum_to_what_the_fusion_adds(trained):
@@ -105,7 +125,12 @@ def test_ids_stay_text_in_the_report_and_in_a_spreadsheet(tmp_path):
     tags, texts, parser = set(), set(), html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = (lambda tag, _: tags.add(tag)), texts.add
     parser.feed((tmp_path / "report.html").read_text())
-    assert {*ids, "<b>u</b>"} <= texts and "svg" in tags and not tags & {"script", "b", "link", "img"}
+    assert (
+        set(ids[:7]) <= texts
+        and "<b>u</b>" not in texts
+        and "svg" in tags
+        and not tags & {"script", "b", "link", "img"}
+    )
 
     recommender.write_recommendations(tmp_path / "out.csv", filter_seen=False)
     written = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))

@@ -38,6 +38,25 @@ def test_every_released_format_opens_whole(version, tmp_path):
     assert "Z" in old.update(as_events({"u0": "Z"}), append=True, steps=1, progress=False).events.item_ids
 
 
+@pytest.mark.parametrize("version", range(1, 4))
+def test_a_model_from_before_complete_fits_it_and_ranks_as_before(version, tmp_path):
+    old = Recommender.load(FIXTURES / f"format{version}", device="cpu")
+    before, completed = old.recommend(["u0", "u1"]), old.complete({"page": ["i3"]}, k=5)
+    assert len(completed) == 5 and "i3" not in set(completed.item_id)
+    old.save(tmp_path)
+    loaded = Recommender.load(tmp_path, device="cpu")
+    assert loaded.fitted.completer is not None
+    pd.testing.assert_frame_equal(loaded.complete({"page": ["i3"]}, k=5), completed)
+    pd.testing.assert_frame_equal(loaded.recommend(["u0", "u1"]), before)
+
+
+def test_format_4_completes_as_it_did():
+    completed = Recommender.load(FIXTURES / "format4", device="cpu").complete({"page": ["i3"], "cart": ["i3", "i9"]}, 5)
+    pd.testing.assert_frame_equal(
+        completed, pd.read_csv(FIXTURES / "format4-complete.csv"), check_dtype=False, atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_no_saved_model_depends_on_a_class_default(version):
     saved = migrate_model(archive.read_archive(FIXTURES / f"format{version}")).description
@@ -151,7 +170,7 @@ def test_a_failed_save_keeps_the_previous_model(trained, saved, folder, monkeypa
     [
         ("*.safetensors", lambda content: content[:-1] + b"\x55", "checksum"),
         ("model.json", lambda content: content[:50], "damaged"),
-        ("model.json", lambda content: content.replace(b'"item_ids"', b'"x"'), "lacks 'item_ids'"),
+        ("model.json", lambda content: content.replace(b'"item_ids"', b'"x"'), "checksum"),
         ("model.json", lambda content: content.replace(b'"format_version": ', b'"format_version": 9'), "Upgrade bipcl"),
     ],
 )

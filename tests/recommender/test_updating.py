@@ -158,7 +158,7 @@ def test_names_filters_verdict_and_quiet_on_the_command_line(tmp_path, capsys, m
     printed = run(f"train early.csv --out run --where qty>0 --item-name label -k 5,10 --set patience=99 {settings}")
     assert "not qty>0: 3" in printed.out and "best baseline, " in printed.out.split("\n\n")[1].splitlines()[0]
     assert "ndcg@10" in printed.out and "@20" not in printed.out
-    assert len(printed.err.splitlines()) <= 8 and "\r" not in printed.err
+    assert len(printed.err.splitlines()) <= 9 and "\r" not in printed.err
     report = (tmp_path / "run/report.html").read_text()
     assert report.index("best baseline") < report.index("<table") and "&lt;Mug&gt; 1" in report
     assert "<Mug> 1" in run("recommend run --users 17800 -k 1").out

@@ -48,16 +48,26 @@ def write_split_folder(folder, walks):
     return folder
 
 
-def shop(customers=120, items=80, days=60, seed=0):
+def shop(customers=120, items=80, days=60, seed=0, basket_size=3):
     """A frame of baskets. Customers come back every few days, mostly for their own favourites."""
     rng, rows = np.random.default_rng(seed), []
     for customer in range(17_800, 17_800 + customers):
         favourites = rng.choice(items, 6, replace=False)
         for day in np.flatnonzero(rng.random(days) < 0.15):
             time = pd.Timestamp("2024-01-01") + pd.Timedelta(days=day, minutes=customer % 600)
-            basket = [*rng.choice(favourites, 2, replace=False), rng.integers(items)]
+            basket = [*rng.choice(favourites, basket_size - 1, replace=False), rng.integers(items)]
             rows += [(customer, 100 + item, time) for item in basket]
     return pd.DataFrame(rows, columns=["user", "item", "time"]).sort_values("time", kind="stable", ignore_index=True)
+
+
+def themed_shop(customers=60, days=60, seed=0):
+    """A frame of baskets, each with five of a random theme's eight items. Half of them end with a bag."""
+    rng, rows = np.random.default_rng(seed), []
+    for day, customer in np.argwhere(rng.random((days, customers)) < 0.2):
+        theme, time = rng.integers(40), pd.Timestamp("2024-01-01") + pd.Timedelta(days=day, minutes=customer)
+        basket = [f"t{theme}-{item}" for item in rng.choice(8, 5, replace=False)] + ["bag"] * rng.integers(2)
+        rows += [(f"c{customer}", item, time) for item in basket]
+    return pd.DataFrame(rows, columns=["user", "item", "time"])
 
 
 def histories(events):

@@ -1,0 +1,1 @@
+"""RecTools' models as they come, in plain torch, and on our ops."""
