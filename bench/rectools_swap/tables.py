@@ -8,7 +8,9 @@ from typing import Any
 RESULTS = Path(__file__).parents[1] / "results"
 SPEED = """The wall time of `fit` in RecTools 0.19, at its default settings but for the loss and the length. The sampled
 losses have 128 negatives. "Plain" is the fastest form of the same SASRec that we could write in plain torch: it skips
-the padding too. Memory is the process's peak. `recommend` ranks ten items for every user."""
+the padding too. Memory is the process's peak. `recommend` ranks ten items for every user. The stock code allocates its
+large tensors anew in each step, and on this virtual machine the operating system's page faults take about 40% of its
+time on Beauty."""
 ACCURACY = """NDCG@10 on each user's last event, without seen items, after the default three epochs.
 Each figure is one seed."""
 
