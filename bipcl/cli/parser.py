@@ -303,6 +303,7 @@ def _add_reading(parser: ArgumentParser) -> None:
     add(
         "--missing", metavar="A,B", type=_ids, help="the ids that mean none (default: markers such as NA among numbers)"
     )
+    add("--whole-ids", action="store_true", help="item cells are ids, even if they look like lists")
     add("--encoding", metavar="NAME", help="default: utf-8")
 
 
