@@ -73,7 +73,7 @@ def forget(arguments: Namespace) -> None:
     with folder.claimed():
         recommender = _load(arguments).forget(arguments.users or (), arguments.items or ())
         recommender.save(folder.path)
-    print("Erased {users:,} users, {items:,} items and {events:,} events.".format(**recommender.metrics["forgotten"]))
+    print("Erased users: {users:,}; items: {items:,}; events: {events:,}.".format(**recommender.metrics["forgotten"]))
     print(WHAT_REMAINS)
     if others := folder.foreign_files():
         print(printable(f"These are not part of the model, and were not changed: {', '.join(others)}."))

@@ -79,7 +79,7 @@ def completion_table(run: dict[str, Any]) -> pd.DataFrame | None:
         columns[f"{metric} from {count} ({of['cases']:,} cases)"] = {
             name: f"{values[metric]:.4f} ±{values['interval']:.3f}" for name, values in rankers.items()
         }
-        columns[f"lists from {count} with the most listed item"] = {
+        columns[f"most listed item, from {count}"] = {
             name: f"{values['top_item_share']:.0%}" for name, values in rankers.items()
         }
     return pd.DataFrame(columns).rename(index={"model": run["model"]})

@@ -3,6 +3,8 @@
 Training events cannot teach them, since there every target is among its own history's links.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,6 +34,16 @@ RARE_SHORT, LEAST_REST = 0.1, 0.1
 """Below this share of short histories, validation has not taught their weights. Their other terms keep this weight."""
 SLOTS = 1 << 23
 """The size of the table that finds an item among a user's candidates."""
+
+
+class Candidates(NamedTuple):
+    """The likeliest items of those users who have a target among them. The tensors are [users, CANDIDATES]."""
+
+    histories: Sequences
+    items: Tensor
+    scores: Tensor
+    credit: Tensor
+    """Each item's share of its user's targets, on the CPU."""
 
 
 def counted_scorer(model: Model, train: Interactions) -> Scorer:
@@ -94,36 +106,40 @@ def fit_short_links(scorer: Scorer, valid: Holdout, cases: Holdout, by_baskets: 
     bonus = scorer.bonus
     if bonus is None or not len(cases) or (not by_baskets and np.mean(valid.histories.lengths < SHORT) > RARE_SHORT):
         return scorer
-    # The counts that the network has not yet seen must bring linked items among the candidates.
     guess = torch.zeros_like(bonus.weights.short_links)
-    guess[LINKS.index("walk")] = _spread(scorer, cases) + bonus.item_gains().std()
-    guessing = scorer.with_weights(bonus.weights._replace(short_links=guess))
-    cases, scores, items, credit = _candidates(guessing, cases.take(np.flatnonzero(cases.histories.lengths)), True)
-    if not len(cases):
+    guess[LINKS.index("walk")] = _spread(scorer, cases) + bonus.item_gains().std()  # Enough to list linked items.
+    cases = cases.take(np.flatnonzero(cases.histories.lengths))
+    found = _candidates(scorer.with_weights(bonus.weights._replace(short_links=guess)), cases, filter_seen=True)
+    if not len(found.histories):
         return scorer
+
     only_short = bonus.weighted(bonus.weights._replace(scales=bonus.short_scales))
-    one_group = torch.zeros(bonus.settings.lags, dtype=torch.int64, device=items.device)
-    links = _count_features(only_short, cases.histories, items.clamp(min=0), one_group)[:, :, : len(LINKS)]
-    rest = (scores - links @ guess).masked_fill(items < 0, 0)
+    one_group = found.items.new_zeros(bonus.settings.lags)
+    links = _count_features(only_short, found.histories, found.items.clamp(min=0), one_group)[:, :, : len(LINKS)]
+    rest = (found.scores - links @ guess).masked_fill(found.items < 0, 0)
     spread = rest.std(1, correction=0).mean().clamp(min=1e-12)
     features = torch.cat([links, rest[:, :, None] / spread], dim=2).cpu()
-    prior, least = (torch.tensor([0.0] * len(LINKS) + [last]) for last in (1.0, LEAST_REST))
-    fitted = softmax_regression(features, items.cpu() >= 0, credit, prior, least).to(items.device)
+    prior, least = (torch.tensor([0.0] * len(LINKS) + [of_rest]) for of_rest in (1.0, LEAST_REST))
+    fitted = softmax_regression(features, found.items.cpu() >= 0, found.credit, prior, least).to(links.device)
     short_links = fitted[:-1] * spread / fitted[-1]
-    if valid.repeat_share() >= RARE_REPEATS:  # A history's own items keep their lead over those that they link to.
-        own_scale = cases.histories.lengths * only_short.weights.scales.cpu().numpy()[cases.histories.lengths - 1]
-        short_links[-1] = (links @ short_links).amax(1).sum() / float(own_scale.sum())
+
+    if valid.repeat_share() >= RARE_REPEATS:  # A history's own items gain as much as its best linked one, on average.
+        own_scales = bonus.short_scales[(found.histories.lengths - 1).clip(max=bonus.settings.lags - 1)]
+        short_links[LINKS.index("same")] = (links @ short_links).amax(1).sum() / own_scales.sum().clamp(min=1e-12)
     weights = bonus.weights._replace(short_links=distributed.broadcast(short_links))
     return scorer.with_weights(weights, scorer.weights_alone)
 
 
-def _candidates(scorer: Scorer, valid: Holdout, filter_seen: bool) -> tuple[Holdout, Tensor, Tensor, Tensor]:
-    """The users with a target among their likeliest items, and those items' scores, codes and shares of the targets."""
+def _candidates(scorer: Scorer, valid: Holdout, filter_seen: bool) -> Candidates:
     scores, items = scorer.rank_distributed(valid.histories, CANDIDATES, filter_seen)
     credit = valid.hits(items) / valid.target_counts[:, None]
     rows, device = np.flatnonzero(credit.any(1)), scorer.model.item_vectors.device
-    on_device = (torch.as_tensor(array[rows], device=device) for array in (scores, items))
-    return valid.take(rows), next(on_device), next(on_device), torch.from_numpy(credit[rows]).float()
+    return Candidates(
+        histories=valid.histories.take(rows),
+        items=torch.as_tensor(items[rows], device=device),
+        scores=torch.as_tensor(scores[rows], device=device),
+        credit=torch.from_numpy(credit[rows]).float(),
+    )
 
 
 def _fit(
@@ -132,10 +148,10 @@ def _fit(
     """`groups` has each age's group. `spread` is the dot product's standard deviation, if there is a network."""
     bonus = scorer.bonus
     assert bonus is not None
-    valid, _, items, credit = _candidates(scorer, valid, filter_seen)
-    if not len(valid):
+    histories, items, _, credit = _candidates(scorer, valid, filter_seen)
+    if not len(histories):
         return bonus.weights
-    histories, device = valid.histories, items.device
+    device = items.device
     groups = groups.to(device)
     features = _count_features(bonus, histories, items.clamp(min=0), groups)
     group_means = torch.stack([guess.links[groups == group].mean(0) for group in groups.unique()])

@@ -36,7 +36,13 @@ def test_graph_follows_the_definition(lists, window):
 
 def test_events_are_ordered_by_time_and_ties_keep_their_order():
     events = Interactions.from_columns(list("vuuuu"), list("qzamb"), [9, 978300761, 978300761, 978300761, 978300760])
-    assert events.to_frame(times=False).to_numpy().tolist() == [["v", "q"], ["u", "b"], ["u", "z"], ["u", "a"], ["u", "m"]]
+    assert events.to_frame(times=False).to_numpy().tolist() == [
+        ["v", "q"],
+        ["u", "b"],
+        ["u", "z"],
+        ["u", "a"],
+        ["u", "m"],
+    ]
 
 
 def test_batches_hold_a_history_and_what_followed_it():

@@ -57,7 +57,7 @@ def test_a_forgotten_customer_is_in_no_byte_of_the_folder(tmp_path, capsys):
 
     assert main(["forget", str(tmp_path), "--users", CUSTOMER]) == 0
     printed = capsys.readouterr().out
-    assert "1 users, 1 items" in printed and "weights" in printed and "not changed: notes.txt." in printed
+    assert "users: 1; items: 1;" in printed and "weights" in printed and "not changed: notes.txt." in printed
     assert CUSTOMER.encode() not in bytes_of(tmp_path) and b"engraved" not in bytes_of(tmp_path)
     assert not (tmp_path / "checkpoint").exists()
 
