@@ -63,11 +63,19 @@ def test_a_basket_is_a_set(themed):
     assert set(themed.complete({"empty": [], "strange": ["?"]}).source) == {"popular"}
 
 
-def test_a_short_history_is_not_ignored(themed):
-    """Customers never come back for a theme, so the weights for their next weeks have no use for links."""
-    visitors = {f"t{theme}": [f"t{theme}-0", f"t{theme}-1"] for theme in range(20)}
-    lists = themed.recommend(histories=visitors, k=5, filter_seen=True)
-    assert (themes(lists) == lists.user_id).mean() > 0.6
+def test_a_short_history_is_not_ignored():
+    """Customers never come back to a theme, so the weights for their next weeks have no use for links."""
+    log = themed_shop(customers=150, skew=1.0)
+    model = fit(log[log.time == log.groupby(["user", log.item.str.partition("-")[0]]).time.transform("min")])
+    visitors = {f"t{theme}": [f"t{theme}-0", f"t{theme}-1"] for theme in range(5, 20)}
+
+    def own_share():
+        lists = model.recommend(histories=visitors, k=5, filter_seen=True)
+        return (themes(lists) == lists.user_id).mean()
+
+    assert own_share() > 0.6
+    model.fitted.scorer.bonus.weights.short_links.zero_()
+    assert own_share() < 0.2
 
 
 def test_every_run_tests_completion_beside_two_baselines(themed, trained):

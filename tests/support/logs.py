@@ -60,11 +60,12 @@ def shop(customers=120, items=80, days=60, seed=0, basket_size=3):
     return pd.DataFrame(rows, columns=["user", "item", "time"]).sort_values("time", kind="stable", ignore_index=True)
 
 
-def themed_shop(customers=60, days=60, seed=0):
+def themed_shop(customers=60, days=60, seed=0, skew=0.0):
     """A frame of baskets, each with five of a random theme's eight items. Half of them end with a bag."""
-    rng, rows = np.random.default_rng(seed), []
+    rng, rows, odds = np.random.default_rng(seed), [], np.arange(1.0, 41) ** -skew
     for day, customer in np.argwhere(rng.random((days, customers)) < 0.2):
-        theme, time = rng.integers(40), pd.Timestamp("2024-01-01") + pd.Timedelta(days=day, minutes=customer)
+        theme = rng.choice(40, p=odds / odds.sum())
+        time = pd.Timestamp("2024-01-01") + pd.Timedelta(days=day, minutes=customer)
         basket = [f"t{theme}-{item}" for item in rng.choice(8, 5, replace=False)] + ["bag"] * rng.integers(2)
         rows += [(f"c{customer}", item, time) for item in basket]
     return pd.DataFrame(rows, columns=["user", "item", "time"])
