@@ -63,8 +63,8 @@ class Layout(ABC):
     """[B, T]: the places that have a token."""
     owners: Tensor
     """[n]: the history that each token belongs to."""
-    ages: Tensor
-    """[n]: how many events lie between each token and the newest of its history."""
+    places: Tensor
+    """[n]: each token's place in its history, from 0. `Histories` have their newest event there."""
 
     @abstractmethod
     def tokens(self, grid: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Padded(Layout):
     def __init__(self, present: Tensor) -> None:
         self.present = present
         self.owners = torch.arange(present.shape[0], device=present.device)[:, None].expand_as(present).flatten()
-        self.ages = torch.arange(present.shape[1], device=present.device).expand_as(present).flatten()
+        self.places = torch.arange(present.shape[1], device=present.device).expand_as(present).flatten()
 
     def tokens(self, grid: Tensor) -> Tensor:
         return grid.flatten()
@@ -121,17 +121,16 @@ class Packed(Layout):
         tokens = torch.arange(capacity, device=device)
         self.is_real = tokens < stops[-1]
         self.owners = torch.searchsorted(stops, tokens, right=True).clamp_(max=n_histories - 1)
-        self.ages = (tokens - self.offsets.index_select(0, self.owners)) * self.is_real
-        self.places = self.ages.add(self.owners, alpha=width)
+        self.places = (tokens - self.offsets.index_select(0, self.owners)) * self.is_real
+        self.cells = self.places.add(self.owners, alpha=width)
+        """[n]: each token's index in the flattened grid."""
 
     def tokens(self, grid: Tensor) -> Tensor:
-        return grid.flatten().index_select(0, self.places)
+        return grid.flatten().index_select(0, self.cells)
 
     def grid(self, values: Tensor) -> Tensor:
         spare = self.present.numel()  # Filler goes to a row past the grid.
-        grid = values.new_zeros(spare + 1, values.shape[1]).index_add_(
-            0, self.places.where(self.is_real, spare), values
-        )
+        grid = values.new_zeros(spare + 1, values.shape[1]).index_add_(0, self.cells.where(self.is_real, spare), values)
         return grid[:spare].unflatten(0, self.present.shape)
 
     def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
@@ -151,7 +150,7 @@ class WindowLayout:
         tokens = torch.arange(n_tokens, device=offsets.device)
         self.owners = torch.searchsorted(offsets[1:].contiguous(), tokens, right=True)
         self.firsts = offsets.index_select(0, self.owners)
-        self.ages = tokens - self.firsts
+        self.places = tokens - self.firsts
         """As in `Layout`, each token's place in its history."""
 
     def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
@@ -162,7 +161,7 @@ class WindowLayout:
         """[n, d]: the mean of each token's state and the earlier ones of its window."""
         # The differences of long sums cancel, so the sums are taken in fp32 at least.
         sums = F.pad(states.T.to(torch.promote_types(states.dtype, torch.float32)).cumsum(1).T, (0, 0, 1, 0))
-        return ((sums[1:] - sums.index_select(0, self.firsts)) / (self.ages + 1)[:, None]).to(states.dtype)
+        return ((sums[1:] - sums.index_select(0, self.firsts)) / (self.places + 1)[:, None]).to(states.dtype)
 
 
 def distinct_items(items: Tensor, n_items: int) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,40 @@
 """The ways to make a contrastive view that BIPCL's paper compares its noise with. Shapes never depend on the draw."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import bipcl_kernels as bk
+
+from ..layout import WindowLayout
+from .views import Views
+
+
+@dataclass
+class GraphViews(Views):
+    """Each view drops edges from the graph, and has no noise."""
+
+    rate: float
+    mirrors: Tensor
+
+    def rows(self, clean: Tensor, items: Tensor) -> list[Tensor]:
+        graphs = [drop_edges(self.structure.graph, self.mirrors, self.rate) for _ in range(2)]
+        return [self.structure._replace(graph=graph).rows(items) for graph in graphs]
+
+
+@dataclass
+class SequenceViews(Views):
+    """Each view disturbs the events. Its targets still get noise."""
+
+    rate: float
+
+    def histories(self, slots: Tensor, present: Tensor, first_slot: int) -> tuple[Tensor, Tensor]:
+        return disturb_histories(slots, present, self.rate)
+
+    def windows(self, slots: Tensor, offsets: Tensor) -> Tensor:
+        return mask_events(slots, WindowLayout(offsets, len(slots), len(slots)).places, self.rate)
 
 
 def mirror_entries(graph: bk.CsrGraph) -> Tensor:

@@ -1,53 +1,72 @@
-"""A Transformer over histories."""
+"""What the paper's encoder and the causal one share: the Transformer, and the pooling of its states."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import bipcl_kernels as bk
 
+from ..base import Histories
 from ..layers import Dropout, LayerNorm, Linear
-from ..layout import Layout, WindowLayout
+from ..layout import Layout, LengthStatistics, WindowLayout
 from .settings import BipclSettings
+from .views import Views
+
+
+class Encoded(NamedTuple):
+    """A batch before intent fusion. The clean pass comes first, and then each view of the first few targets."""
+
+    users: Tensor
+    """A pooled state for each target."""
+    items: Tensor
+    """The structure row of each target, and then those of the negatives."""
 
 
 class Block(nn.Module):
-    def __init__(self, dim: int, heads: int, feed_forward: int, post_norm: bool, causal: bool) -> None:
+    def __init__(self, settings: BipclSettings) -> None:
         super().__init__()
-        self.heads, self.post_norm = heads, post_norm
+        dim, feed_forward, self.heads = settings.dim, settings.feed_forward, settings.heads
         self.attention_norm, self.qkv, self.attention_out = (LayerNorm(dim), Linear(dim, 3 * dim), Linear(dim, dim))
         self.feed_norm, self.widen, self.narrow = (LayerNorm(dim), Linear(dim, feed_forward), Linear(feed_forward, dim))
-        self.log_slopes = nn.Parameter(torch.linspace(0, -4, heads)) if causal else None
 
     def attend(self, x: Tensor, layout: Layout | WindowLayout) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (3, self.heads, -1))
-        if self.log_slopes is None:
-            return self.attention_out(layout.attend(qkv))
-        # A head's logits fall by its slope for each event of distance. A softmax ignores the query's own place, so the
-        # slope times the key's place does the same, and fits in one coordinate of the queries and the keys.
-        qkv[:, 0, :, 0] = self.log_slopes.exp() * qkv.shape[3] ** 0.5
-        qkv[:, 1, :, 0] = layout.ages[:, None]
-        return self.attention_out(layout.attend(qkv, causal=True))
+        return self.attention_out(self.mix(self.qkv(x).unflatten(1, (3, self.heads, -1)), layout))
+
+    def mix(self, qkv: Tensor, layout: Layout | WindowLayout) -> Tensor:
+        return layout.attend(qkv)
 
     def feed(self, x: Tensor, layout: Layout | WindowLayout) -> Tensor:
         return self.narrow(self.widen(x).relu_())
 
 
-class Encoder(nn.Module):
-    def __init__(self, settings: BipclSettings) -> None:
+class Encoder(nn.Module, ABC):
+    def __init__(self, settings: BipclSettings, block_type: type[Block]) -> None:
         super().__init__()
-        s, self.post_norm = settings, settings.norm == "post"
-        self.positions = None if s.causal else nn.Parameter(0.02 * torch.randn(s.max_history, s.dim))
-        self.dropout = Dropout(s.dropout)
-        self.blocks = nn.ModuleList(
-            Block(s.dim, s.heads, s.feed_forward, self.post_norm, s.causal) for _ in range(s.blocks)
-        )
-        self.norm = nn.Identity() if self.post_norm else LayerNorm(s.dim)
+        self.settings, self.post_norm = settings, settings.norm == "post"
+        self.dropout = Dropout(settings.dropout)
+        self.blocks = nn.ModuleList(block_type(settings) for _ in range(settings.blocks))
+        self.norm = nn.Identity() if self.post_norm else LayerNorm(settings.dim)
 
-    def forward(self, tokens: Tensor, layout: Layout | WindowLayout) -> Tensor:
-        """[n, d] to the same shape. If causal, tokens are oldest first. Otherwise each sees its whole history."""
-        x = tokens if self.positions is None else tokens + self.positions.index_select(0, layout.ages).to(tokens.dtype)
+    @abstractmethod
+    def encode_batch(self, batch: Any, views: Views, viewed: int, lengths: LengthStatistics | None) -> Encoded:
+        """The clean pass and both views of the first `viewed` targets go through the Transformer as one batch."""
+
+    @abstractmethod
+    def encode_histories(self, histories: Histories, structure: Tensor) -> Tensor:
+        """[B, d]: each history's pooled state, from every item's structure row."""
+
+    def pool(self, states: Tensor, layout: Layout, newest: Tensor | int) -> Tensor:
+        """Half of each history's mean state, and half of the one at the place `newest`. Without pooling, that one."""
+        present = layout.present.to(torch.promote_types(states.dtype, torch.float32))
+        mean_share = 0.5 if self.settings.pooling else 0.0
+        is_newest = torch.arange(present.shape[1], device=present.device) == newest
+        weights = present * (mean_share / present.sum(1, keepdim=True)) + (1 - mean_share) * is_newest
+        return layout.pool(states, weights)
+
+    def forward(self, x: Tensor, layout: Layout | WindowLayout) -> Tensor:
+        """Tokens [n, d] to their states."""
         blocks: Any = self.blocks
         steps = [step for b in blocks for step in ((b.attend, b.attention_norm), (b.feed, b.feed_norm))]
         if self.post_norm:

@@ -16,8 +16,10 @@ from bipcl_kernels.propagate.reference import propagate
 from bipcl_kernels.sampled_softmax.reference import sampled_softmax
 
 from ..base import Batch, Histories, Windows
+from .causal import CausalBlock
 from .encoder import Block
 from .model import Bipcl
+from .paper import PaperEncoder
 
 
 class PlainBipcl(Bipcl):
@@ -25,7 +27,7 @@ class PlainBipcl(Bipcl):
         """Computes in the dtype of the weights."""
         s = self.settings
         histories, targets, negatives = _one_history_each(batch) if isinstance(batch, Windows) else batch
-        structure = self._structure()
+        structure = self._whole_structure()
         item_h, _ = self._items(structure)
         user_h, _ = self._sequences(structure, histories)
         scored = [self._for_scoring(h) for h in (user_h, item_h[targets], item_h[negatives])]
@@ -47,7 +49,7 @@ class PlainBipcl(Bipcl):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        self.structure.copy_(self._structure())
+        self.structure.copy_(self._whole_structure())
         self.item_vectors.copy_(self._for_scoring(self._items(self.structure)[0]))
 
     def user_vectors(self, histories: Histories) -> Tensor:
@@ -60,9 +62,9 @@ class PlainBipcl(Bipcl):
     def _for_scoring(self, h: Tensor) -> Tensor:
         return h / h.norm(dim=-1, keepdim=True) if self.settings.cosine else h
 
-    def _structure(self) -> Tensor:
+    def _whole_structure(self) -> Tensor:
         structure = propagate(self.graph.to_torch(self.embeddings.dtype), self.embeddings, self.settings.hops)  # (3)
-        return structure + self.own_shares * self.embeddings if self.settings.own_row else structure
+        return structure if self.own_shares is None else structure + self.own_shares * self.embeddings
 
     def _items(self, structure: Tensor) -> tuple[Tensor, Tensor]:
         return intent_fusion(structure, self.item_intents.prototypes, self.item_intents.gate_weight)  # (4–6)
@@ -78,16 +80,16 @@ class PlainBipcl(Bipcl):
         def dropout(x: Tensor) -> Tensor:
             return F.dropout(x, self.settings.dropout, self.training)
 
-        x = dropout(x if self.encoder.positions is None else x + self.encoder.positions[: x.shape[1]])
+        x = dropout(x + self.encoder.positions[: x.shape[1]] if isinstance(self.encoder, PaperEncoder) else x)
         for block in cast(list[Block], self.encoder.blocks):
-            attention_input = x if block.post_norm else block.attention_norm(x)
+            attention_input = x if self.encoder.post_norm else block.attention_norm(x)
             q, k, v = block.qkv(attention_input).unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
-            if block.log_slopes is None:
+            if not isinstance(block, CausalBlock):
                 mixed = F.scaled_dot_product_attention(q, k, v, present[:, None, None, :])
             else:
                 mixed = _causal_attention(q, k, v, present, block.log_slopes.exp())
             x = x + dropout(block.attention_out(mixed.transpose(1, 2).flatten(2)))
-            if block.post_norm:
+            if self.encoder.post_norm:
                 x = block.attention_norm(x)
                 x = block.feed_norm(x + dropout(block.narrow(F.relu(block.widen(x)))))
             else:

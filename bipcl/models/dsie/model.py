@@ -111,7 +111,7 @@ class Dsie(Model):
     def _read(self, tokens: Tensor, layout: Layout, shuffled: Tensor | None) -> Reading:
         """Softmaxes and sums over a history are cheap. They run on the padded grid, in the weights' dtype."""
         wide, absent = self.embeddings.dtype, ~layout.present[:, :, None]
-        placed = tokens + self.positions.index_select(0, layout.ages).to(tokens.dtype)
+        placed = tokens + self.positions.index_select(0, layout.places).to(tokens.dtype)
         logits = torch.cat(
             [self._prototype_logits(tokens), self.position_logits(self.position_hidden(placed).tanh())], 1
         )

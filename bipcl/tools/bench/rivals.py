@@ -21,7 +21,7 @@ class StaticPlainBipcl(PlainBipcl):
     """With what compiling and capturing need: static shapes, and sparse products that wait for nothing."""
 
     @torch.compiler.disable  # The compiler takes no sparse tensors.
-    def _structure(self) -> Tensor:
+    def _whole_structure(self) -> Tensor:
         x: Tensor = self.embeddings
         with torch.autocast(x.device.type, enabled=False):
             for _ in range(self.settings.hops):
