@@ -36,7 +36,9 @@ def last_event(path: str, model: Recommender) -> dict[str, Any]:
     fitted, lengths = model.fitted, log.sequences.lengths
     test = Holdout.cut(log.sequences, lengths - 1, lengths).recoded(positions_in(fitted.item_ids, log.item_ids))
     test = test.take(test.targets.lengths.nonzero()[0])
-    results = compare(fitted.scorer, fitted.learnt_events(), None, test, protocol_of(fitted, True, (10,)))
+    results = compare(
+        fitted.scorer, fitted.learnt_events(), None, test, protocol_of(fitted, True, (10,), all_users=True)
+    )
     return _summary(dict(results), "ndcg@10", model) | {"seconds": seconds}
 
 

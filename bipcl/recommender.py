@@ -21,6 +21,7 @@ from .evaluation.protocol import evaluate_saved
 from .evaluation.report import render_report
 from .models import MODELS
 from .models.base import PRESETS
+from .progress import Phases
 from .scoring.completer import Completer
 from .scoring.fitted import Fitted, some_ids
 from .scoring.ranker import Ranker, limited
@@ -120,9 +121,12 @@ class Recommender:
         if out is None and (resume or tensorboard):
             raise InputError("resume and tensorboard need a folder: pass out.")
         folder = None if out is None else RunFolder(Path(out), resume, overwrite)
-        loaded, is_first = load_data(data, **reading), distributed.rank == 0
+        is_first = distributed.rank == 0
+        phases = Phases(progress and is_first)
+        with phases.timed("reading"):
+            loaded = load_data(data, **reading)
         with folder.claimed() if folder else contextlib.nullcontext():
-            self._fitted = fit(self.recipe, loaded, folder, progress and is_first, tensorboard)
+            self._fitted = fit(self.recipe, loaded, folder, phases, tensorboard)
             if folder and is_first:
                 self.save(folder.path)
         return self
@@ -185,6 +189,7 @@ class Recommender:
         filter_seen: bool | None = None,
         max_repeats: int | None = None,
         cutoffs: int | Sequence[int] | None = None,
+        all_users: bool = False,
         append: bool | None = None,
         force: bool = False,
         **reading: Any,
@@ -200,12 +205,13 @@ class Recommender:
             filter_seen: whether to remove a history's own items from its list. The default is the model's own choice.
             max_repeats: the most items of a history that its list may hold, for the baselines too.
             cutoffs: the list lengths of the metrics. The default is those of training.
+            all_users: whether to test every user, where a large log would be tested on a sample.
             append, force, reading: as for `update`.
         """
         chosen = None if cutoffs is None else as_cutoffs(cutoffs)
         _check_max_repeats(max_repeats)
         loaded = load_like(self.events, data, **reading)
-        return evaluate_saved(self.fitted, loaded, filter_seen, chosen, max_repeats, append, force)
+        return evaluate_saved(self.fitted, loaded, filter_seen, chosen, max_repeats, all_users, append, force)
 
     def recommend(
         self,

@@ -24,6 +24,7 @@ class Settings:
     split: Literal["auto", "last", "users", "time"] = "auto"
     baskets: bool = True
     cutoffs: tuple[int, ...] = (20, 50)
+    all_users: bool = False
     seen: Literal["auto", "keep", "remove"] = "auto"
     refit: bool = True
     max_history: int = bounded(20, 1, 513)

@@ -14,7 +14,8 @@ from ..data.interactions import Interactions
 from ..data.sources import events_of, load_data, load_like
 from ..devices import choose_device
 from ..errors import InputError
-from ..evaluation.table import describe_changes, format_by_activity, format_results
+from ..evaluation.table import describe_changes, describe_time, format_by_activity, format_results
+from ..progress import Phases
 from ..recommender import Recommender
 from ..storage.archive import read_description
 from ..storage.run_folder import EXPORTED, REPORT, RunFolder
@@ -43,10 +44,15 @@ def _train(arguments: Namespace, options: dict[str, Any], reading: dict[str, Any
         print(TERMS)
         options.setdefault("max_steps", DEMO_STEPS)
         reading.setdefault("names", demo_titles())
-    recommender, data = Recommender(**options), load_data(arguments.data, **reading)
+    recommender, phases = Recommender(**options), Phases(not arguments.quiet and distributed.rank == 0)
+    with phases.timed("reading"):
+        data = load_data(arguments.data, **reading)
     print(describe(events_of(data)), flush=True)
     folder = {name: getattr(arguments, name) for name in ("out", "resume", "overwrite", "tensorboard")}
-    _show_run(recommender.fit(data, **folder, progress=not arguments.quiet), arguments)
+    with phases.timed("fit", has_own_bar=True):
+        within = recommender.fit(data, **folder, progress=not arguments.quiet).metrics["seconds"]
+    seconds = within | {"reading": phases.seconds["reading"], "saving": phases.seconds["fit"] - sum(within.values())}
+    _show_run(recommender, arguments, seconds)
     if arguments.data == "demo":
         _show_demo_example(recommender)
 
@@ -62,7 +68,7 @@ def update(arguments: Namespace) -> None:
         recommender.save(arguments.out)
     print(describe_changes(recommender.metrics["update"]))
     if recommender.metrics["update"]["steps"]:
-        _show_run(recommender, arguments)
+        _show_run(recommender, arguments, {})
     else:
         print(f"There was nothing to learn. The model is saved in {arguments.out}.")
 
@@ -80,7 +86,10 @@ def forget(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("filter_seen", "max_repeats", "cutoffs", "append", "force")}
+    options = {
+        name: getattr(arguments, name)
+        for name in ("filter_seen", "max_repeats", "cutoffs", "all_users", "append", "force")
+    }
     metrics = _load(arguments).evaluate(arguments.data, **options, **later_reading_options(arguments))
     print(json.dumps(metrics, indent=2) if arguments.json else format_results(metrics, arguments.full))
     if arguments.by_activity and not arguments.json:
@@ -184,11 +193,11 @@ def _show(table: pd.DataFrame) -> None:
     print(table.to_string(index=False) if len(table) else "No item is left to recommend.")
 
 
-def _show_run(recommender: Recommender, arguments: Namespace) -> None:
+def _show_run(recommender: Recommender, arguments: Namespace, seconds: dict[str, float]) -> None:
     metrics = recommender.metrics
     print(f"\n{format_results(metrics)}")
     print(f"Recommendations will {'leave out' if recommender.fitted.filter_seen else 'include'} seen items by default.")
-    print(f"{metrics['steps']:,} steps of {metrics['step_ms']:.1f} ms in {metrics['train_seconds']:.0f} s.")
+    print(describe_time(metrics, seconds))
     print(f"Saved in {arguments.out}. All figures are in {arguments.out / REPORT}.")
 
 

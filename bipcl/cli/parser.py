@@ -61,6 +61,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     _add_later_data(parser)
     _add_cutoffs(parser, "-k")
     _add_filter_seen(parser)
+    parser.add_argument("--all-users", action="store_true", help="test every user, where a large log takes a sample")
     parser.add_argument("--full", action="store_true", help="print every metric, at every cutoff")
     parser.add_argument("--by-activity", action="store_true", help="add the figures by length of history")
     parser.add_argument("--json", action="store_true", help="print JSON")

@@ -25,6 +25,7 @@ def protocol_of(
     filter_seen: bool | None = None,
     cutoffs: tuple[int, ...] | None = None,
     max_repeats: int | None = None,
+    all_users: bool = False,
 ) -> Protocol:
     """The model's own, except where the arguments say otherwise."""
     return Protocol(
@@ -32,6 +33,7 @@ def protocol_of(
         filter_seen=fitted.filter_seen if filter_seen is None else filter_seen,
         forbids_seen=fitted.settings.seen == "remove" if filter_seen is None else filter_seen,
         max_repeats=max_repeats,
+        all_users=all_users or fitted.settings.all_users,
     )
 
 
@@ -41,11 +43,12 @@ def evaluate_saved(
     filter_seen: bool | None,
     cutoffs: tuple[int, ...] | None,
     max_repeats: int | None,
+    all_users: bool,
     append: bool | None,
     force: bool,
 ) -> dict[str, Any]:
     """On the later events of known users, if `data` has such. Otherwise `data` is split as in training."""
-    log, protocol = events_of(data), protocol_of(fitted, filter_seen, cutoffs, max_repeats)
+    log, protocol = events_of(data), protocol_of(fitted, filter_seen, cutoffs, max_repeats, all_users)
     if (positions_in(fitted.item_ids, log.item_ids) < 0).all():
         raise InputError("The model knows none of the items in this data.")
     is_own_log = log.fingerprint() == fitted.metrics["data"]["fingerprint"]
@@ -59,7 +62,7 @@ def evaluate_saved(
         data = fitted.events if is_own_log else log
 
     if is_own_log and fitted.learnt_counts.sum() == len(events_of(data)):
-        return _as_in_training(fitted, filter_seen, cutoffs, max_repeats)
+        return _as_in_training(fitted, filter_seen, cutoffs, protocol)
     split = data if isinstance(data, Split) else split_log(data, fitted.settings.split, fitted.settings.baskets)
     if filter_seen is None and split.keeps_seen(fitted.settings.seen):
         protocol = protocol._replace(filter_seen=False)
@@ -100,15 +103,16 @@ def _merge_if_clear(old: Interactions, new: Interactions, append: bool | None) -
 
 
 def _as_in_training(
-    fitted: Fitted, filter_seen: bool | None, cutoffs: tuple[int, ...] | None, max_repeats: int | None
+    fitted: Fitted, filter_seen: bool | None, cutoffs: tuple[int, ...] | None, protocol: Protocol
 ) -> dict[str, Any]:
     """Nothing of the log is left to hold out. The run took its metrics before that was so."""
     run = fitted.metrics
-    has_other_lists = filter_seen not in (None, run["filter_seen"]) or max_repeats is not None
-    if has_other_lists or not set(cutoffs or ()) <= set(run["cutoffs"]):
+    has_other_lists = filter_seen not in (None, run["filter_seen"]) or protocol.max_repeats is not None
+    has_more_users = protocol.all_users and run.get("sampled_from")
+    if has_other_lists or has_more_users or not set(cutoffs or ()) <= set(run["cutoffs"]):
         raise InputError(
             "The model has learnt all of this log, so it cannot be evaluated on it anew. Use later events, or train "
-            "with the cutoffs that you want, and with --set seen=keep or seen=remove."
+            "with the cutoffs that you want, and with --set seen=keep, seen=remove or all_users=true."
         )
     return run
 

@@ -23,6 +23,7 @@ def render_report(fitted: Fitted) -> str:
         bars=_bars(metrics),
         remarks=[*table.describe_repeats(metrics), *table.footnotes(metrics)],
         changes=table.describe_changes(metrics["update"]) if "update" in metrics else "",
+        time=table.describe_time(metrics, metrics.get("seconds", {})),
         completion=table.completion_table(metrics),
         tables=table.metric_tables(metrics),
         charts=[_chart(curve, key, title) for key, title in curves.items()],

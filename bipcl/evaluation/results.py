@@ -14,6 +14,8 @@ from .metrics import Metrics, PerUser, evaluate, paired_half_width
 
 WALK_USERS = 5000
 """The walk ranks for a sample of no more than this."""
+SCORES, LEAST_SAMPLE = 300_000_000, 5000
+"""Metrics are for a sample of the users if all of them would take more scores than this. It has at least so many."""
 
 
 class Verdict(TypedDict):
@@ -43,6 +45,8 @@ class Results(TypedDict):
     against_counts: NotRequired[Verdict]
     """The model against its counts alone."""
     max_repeats: NotRequired[int]
+    sampled_from: int | None
+    """The number of held-out users, if the verdict's part was tested on only a sample of them."""
 
 
 class Protocol(NamedTuple):
@@ -53,6 +57,8 @@ class Protocol(NamedTuple):
     """Whether the user demands that. Otherwise a baseline may win by recommending them."""
     max_repeats: int | None = None
     """The most seen items in any ranker's list."""
+    all_users: bool = False
+    """Whether to test every user, however large the log."""
 
 
 class Baseline(NamedTuple):
@@ -70,10 +76,15 @@ def compare(
         ranker = limited(ranker, protocol.max_repeats)
         return evaluate(ranker, holdout, scorer.model.n_items, filter_seen, protocol.cutoffs)
 
-    parts = {name: part for name, part in {"valid": valid, "test": test}.items() if part}
+    whole = {name: part for name, part in {"valid": valid, "test": test}.items() if part}
+    most_users = max(SCORES // scorer.model.n_items, LEAST_SAMPLE)
+    parts = whole if protocol.all_users else {name: part.sample(most_users) for name, part in whole.items()}
     baselines = _baselines(train, protocol) if parts else {}
     results = Results(
-        filter_seen=protocol.filter_seen, cutoffs=list(protocol.cutoffs), baselines={name: {} for name in baselines}
+        filter_seen=protocol.filter_seen,
+        cutoffs=list(protocol.cutoffs),
+        baselines={name: {} for name in baselines},
+        sampled_from=None,
     )
     if protocol.max_repeats is not None:
         results["max_repeats"] = protocol.max_repeats
@@ -88,7 +99,8 @@ def compare(
             results["baselines"][name][part] = metrics
             verdicts.append(_verdict(metric, name, values[metric][rows], others[metric]))
         results["verdict"] = min(verdicts, key=lambda verdict: verdict["gain"])  # The test's replaces validation's.
-    if scorer.bonus and test:
+        results["sampled_from"] = len(whole[part]) if len(holdout) < len(whole[part]) else None
+    if scorer.bonus and (test := parts.get("test")):
         network, _ = measure(scorer.network_alone(), test, protocol.filter_seen)
         counts, others = measure(scorer.counts_alone(), test, protocol.filter_seen)
         results["alone"] = {"network": {"test": network}, "counts": {"test": counts}}

@@ -46,6 +46,15 @@ def describe_completion(run: dict[str, Any]) -> list[str]:
     ]
 
 
+def describe_time(run: dict[str, Any], seconds: dict[str, float]) -> str:
+    """The steps, and those of the phases in `seconds` that take a hundredth of the time or more."""
+    steps, total = f"{run['steps']:,} steps of {run['step_ms']:.1f} ms", sum(seconds.values())
+    if not seconds:
+        return f"{steps} in {run['train_seconds']:.0f} s."
+    parts = ", ".join(f"{name} {time:.{int(time < 10)}f}" for name, time in seconds.items() if time >= total / 100)
+    return f"{steps}. The run took {total:.0f} s: {parts}."
+
+
 def describe_changes(changes: Changes) -> str:
     dropped = "; ".join(f"{reason}: {count:,}" for reason, count in changes["dropped"].items())
     text = (
@@ -90,6 +99,9 @@ def footnotes(run: dict[str, Any]) -> list[str]:
     if run["filter_seen"]:
         seen = "removed, except by own most bought" if "own most bought" in run["baselines"] else "removed"
     method = f"The whole catalogue is ranked, with seen items {seen}. ± is half a 95% interval."
+    if of := run.get("sampled_from"):
+        tested = next(iter(main_rows(run).values()))["users"]
+        method += f" The figures are for a random {tested:,} of the {of:,} users; `all_users` tests them all."
     return [method, run["figures_of"]] if "test" in run or "valid" in run else []
 
 

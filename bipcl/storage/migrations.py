@@ -72,7 +72,8 @@ def _model_3_to_4(archive: Archive) -> Archive:
     if archive.description["settings"]["links"]:
         for group in ("weights", "weights_alone"):
             tensors[f"{group}.short_links"] = torch.zeros(tensors[f"{group}.links"].shape[1])
-    return Archive(archive.description | {"completer": None, "whole": None}, tensors)
+    settings = archive.description["settings"] | {"all_users": False}
+    return Archive(archive.description | {"settings": settings, "completer": None, "whole": None}, tensors)
 
 
 def _bonus_2_to_3(bonus: dict[str, Tensor], lags: int) -> dict[str, Tensor]:

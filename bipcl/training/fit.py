@@ -1,7 +1,6 @@
 """From data to a fitted model."""
 
 import dataclasses
-import time
 from typing import Any
 
 from ..data.holdout import Holdout
@@ -12,6 +11,7 @@ from ..evaluation.completion import evaluate_completion
 from ..evaluation.metrics import watched_recall
 from ..evaluation.protocol import OF_SAVED_MODEL
 from ..evaluation.results import Protocol, compare
+from ..progress import Phases
 from ..scoring.bonus_fit import counted_scorer, fit_bonus
 from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
@@ -25,7 +25,7 @@ from .recorder import Recorder, recording
 from .trainer import Trainer
 
 VALIDATION_USERS, VALIDATION_EVENTS = 5000, 400_000
-"""Early stopping looks at no more users, and encodes no more events, than this. Reported metrics use all."""
+"""Early stopping looks at no more users, and encodes no more events, than this."""
 
 OF_MODEL_BEFORE_REFIT = (
     "These figures belong to the model before it learnt the test's events. The saved model has learnt those too."
@@ -36,50 +36,62 @@ def fit(
     recipe: Recipe,
     data: Interactions | Split,
     folder: RunFolder | None = None,
-    show_progress: bool = False,
+    phases: Phases | None = None,
     tensorboard: bool = False,
 ) -> Fitted:
-    plan = plan_run(recipe, data, folder)
+    phases = phases or Phases(show_progress=False)
+    with phases.timed("split"):
+        plan = plan_run(recipe, data, folder)
     with recording(folder, plan, tensorboard) as recorder:
-        scorer, run = _train(plan, recorder, show_progress)
-    fitted, log_split = _validated(plan, scorer, run), plan.log_split
-    if not plan.settings.refit or log_split.kind.startswith("given"):
-        return _tested(plan, fitted)
+        scorer, run = _train(plan, recorder, phases)
+    fitted, log_split = _validated(plan, scorer, run, phases), plan.log_split
+    refits = plan.settings.refit and not log_split.kind.startswith("given")
     # The saved model will know all that came before the period that it serves, so the tested one must too.
-    if log_split.kind == "time":
+    if refits and log_split.kind == "time":
         before_test = log_split.events.first(log_split.before_test.lengths)
-        fitted = _refitted(plan, fitted, before_test, "learning the validation period", show_progress)
-    fitted = _refitted(plan, _tested(plan, fitted), log_split.events, "refitting", show_progress)
-    return dataclasses.replace(fitted, metrics=fitted.metrics | {"figures_of": OF_MODEL_BEFORE_REFIT})
+        fitted = _refitted(plan, fitted, before_test, "learning the validation period", phases)
+    with phases.timed("test"):
+        fitted = _tested(plan, fitted)
+    if refits:
+        fitted = _refitted(plan, fitted, log_split.events, "refitting", phases)
+    origin = {"figures_of": OF_MODEL_BEFORE_REFIT if refits else OF_SAVED_MODEL, "seconds": dict(phases.seconds)}
+    return dataclasses.replace(fitted, metrics=fitted.metrics | origin)
 
 
-def _train(plan: Plan, recorder: Recorder | None, show_progress: bool) -> tuple[Scorer, dict[str, Any]]:
+def _train(plan: Plan, recorder: Recorder | None, phases: Phases) -> tuple[Scorer, dict[str, Any]]:
     """Until the network's recall on validation stalls. Returns the best scorer, and a description of the run."""
     split, valid = plan.split, _watched_users(plan)
     filter_choices = [False] if split.keeps_seen(plan.settings.seen) else _filter_choices(plan.settings, valid)
 
     def validate() -> float:
-        return max(watched_recall(scorer.network_alone(), valid, filter_seen) for filter_seen in filter_choices)
+        with phases.timed("validation", has_own_bar=True):
+            return max(watched_recall(scorer.network_alone(), valid, filter_seen) for filter_seen in filter_choices)
 
     with plan.recipe.seeded():
-        started = time.perf_counter()
-        trainer = Trainer(plan.recipe.new_model(plan.settings, len(split.events.item_ids)), split.train, show_progress)
-        scorer = counted_scorer(trainer.average, split.train_events())
-        prepare_seconds = time.perf_counter() - started
-        if recorder:
-            recorder.start(trainer)
-        trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
-        scorer = fit_bonus(scorer, split.valid)
+        with phases.timed("graph"):
+            model = plan.recipe.new_model(plan.settings, len(split.events.item_ids))
+            trainer = Trainer(model, split.train, phases.show_progress)
+        with phases.timed("counts"):
+            scorer = counted_scorer(trainer.average, split.train_events())
+        with phases.timed("steps", has_own_bar=True):
+            if recorder:
+                recorder.start(trainer)
+            trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
+        with phases.timed("bonus"):
+            scorer = fit_bonus(scorer, split.valid)
+    prepare_seconds = phases.seconds["graph"] + phases.seconds["counts"]
     return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
 
 
-def _validated(plan: Plan, scorer: Scorer, run: dict[str, Any]) -> Fitted:
+def _validated(plan: Plan, scorer: Scorer, run: dict[str, Any], phases: Phases) -> Fitted:
     """With all that validation decides, and the metrics on it."""
     split, recipe, events = plan.split, plan.recipe, plan.log_split.events
-    scorer, completer = fit_completer(scorer, split)
-    filter_seen = _choose_filter(scorer, plan.settings, _watched_users(plan))
-    results = compare(scorer, split.train_events(), split.valid, None, _protocol(plan, filter_seen))
-    origin = {"split": split.kind, "held_out": split.held_out, "figures_of": OF_SAVED_MODEL}
+    with phases.timed("completion"):
+        scorer, completer = fit_completer(scorer, split)
+    with phases.timed("validation"):
+        filter_seen = _choose_filter(scorer, plan.settings, _watched_users(plan))
+        results = compare(scorer, split.train_events(), split.valid, None, _protocol(plan, filter_seen))
+    origin = {"split": split.kind, "held_out": split.held_out}
     return Fitted(
         model_name=recipe.model_name,
         preset=recipe.preset,
@@ -103,11 +115,12 @@ def _tested(plan: Plan, fitted: Fitted) -> Fitted:
     return dataclasses.replace(fitted, metrics={**fitted.metrics, **results, "baselines": baselines, **completion})
 
 
-def _refitted(plan: Plan, fitted: Fitted, events: Interactions, title: str, show_progress: bool) -> Fitted:
+def _refitted(plan: Plan, fitted: Fitted, events: Interactions, title: str, phases: Phases) -> Fitted:
     """After a short training on `events`, which include those that it has learnt."""
     unlearnt_share = (len(events) - fitted.learnt_counts.sum()) / len(plan.log_split.events)
     steps = share_of_training(fitted, min(max(2 * unlearnt_share, 0.1), 0.5))
-    fitted, run = catch_up(plan.recipe, fitted, events, steps, title, show_progress)
+    with phases.timed("refit", has_own_bar=True):
+        fitted, run = catch_up(plan.recipe, fitted, events, steps, title, phases.show_progress)
     refit_steps = fitted.metrics.get("refit_steps", 0) + run["steps"]
     return dataclasses.replace(fitted, metrics=fitted.metrics | {"refit_steps": refit_steps})
 
@@ -117,6 +130,7 @@ def _protocol(plan: Plan, filter_seen: bool) -> Protocol:
         cutoffs=plan.settings.cutoffs,
         filter_seen=filter_seen and not plan.split.keeps_seen(plan.settings.seen),
         forbids_seen=plan.settings.seen == "remove",
+        all_users=plan.settings.all_users,
     )
 
 

@@ -14,7 +14,7 @@ from ..storage.run_folder import Checkpoint, RunFolder
 from .memory import check_memory
 from .recipe import Recipe
 
-EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph", "cutoffs"}
+EXTENDABLE = {"max_steps", "patience", "refit", "cuda_graph", "cutoffs", "all_users"}
 """The settings that a resumed run may change, since the steps so far did not depend on them."""
 
 

@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bipcl import Interactions, Recommender
+from bipcl import Interactions, Recommender, progress
 from bipcl.data.graph import cooccurrence_graph
 from bipcl.data.holdout import Holdout
+from bipcl.evaluation import results
 from bipcl.evaluation.metrics import evaluate, per_user
 from bipcl.evaluation.results import Protocol, compare
-from bipcl.evaluation.table import metric_tables
+from bipcl.evaluation.table import format_results, metric_tables
 from bipcl.scoring import scorer
 from bipcl.scoring.baselines import OwnItemsRanker, PopularRanker, WalkRanker
 from bipcl_kernels.topk_scores import fallback
@@ -94,3 +95,24 @@ def test_metrics_do_not_depend_on_chunk_sizes(trained, folder, monkeypatch):
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 3)
     monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
     assert trained.evaluate(folder)["test"] == trained.metrics["test"]
+
+
+def test_a_large_log_is_tested_on_a_stated_sample(trained, folder, monkeypatch):
+    monkeypatch.setattr(results, "SCORES", 12 * len(trained.fitted.item_ids))
+    monkeypatch.setattr(results, "LEAST_SAMPLE", 5)
+    sampled, everyone = trained.evaluate(folder), trained.evaluate(folder, all_users=True)
+    rankers = [sampled, *sampled["alone"].values(), *sampled["baselines"].values()]
+    assert {ranker["test"]["users"] for ranker in rankers} == {12} and "random 12 of the 20" in format_results(sampled)
+    assert everyone["test"] == trained.metrics["test"] and "random" not in format_results(everyone)
+
+
+def test_a_phase_within_another_counts_once(monkeypatch):
+    clock = iter([0, 1, 4, 5, 7, 10])
+    monkeypatch.setattr(progress.time, "perf_counter", lambda: next(clock))
+    phases = progress.Phases(show_progress=False)
+    with phases.timed("steps"):
+        for _ in range(2):
+            with phases.timed("validation"):
+                pass
+    monkeypatch.undo()
+    assert phases.seconds == {"validation": 5, "steps": 5}
