@@ -54,6 +54,11 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+def example_id(ids: pd.Index) -> Hashable:
+    """The first, as a plain Python value, for a message."""
+    return ids[:1].tolist()[0]
+
+
 def as_texts(ids: pd.Index) -> pd.Index:
     return ids if pd.api.types.is_string_dtype(ids) else pd.Index([as_text(value) for value in ids.tolist()])
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from .ids import positions_in
+from .ids import example_id, positions_in
 from .interactions import Interactions
 from .merging import Merge, aligned
 from .sequences import dense_ranks
@@ -35,8 +35,8 @@ def _refuse_second_catalogue(old: Interactions, log: Interactions) -> None:
     if n_unknown >= LEAST_ITEMS and is_unknown[log.sequences.items].mean() >= NEARLY_ALL:
         raise InputError(
             f"The model does not know {n_unknown:,} of this log's {len(is_unknown):,} items, which would be added "
-            f"as a second catalogue. Their ids look like {_first(log.item_ids[is_unknown])!r}, and the model's like "
-            f"{_first(known_ids)!r}. {INSIST}"
+            f"as a second catalogue. Their ids look like {example_id(log.item_ids[is_unknown])!r}, "
+            f"and the model's like {example_id(known_ids)!r}. {INSIST}"
         )
 
 
@@ -95,10 +95,6 @@ def _refuse_renamed_users(old: Interactions, merged: Merge, late: np.ndarray) ->
     if is_copy.mean() >= NEARLY_ALL:
         raise InputError(
             f"{np.count_nonzero(is_copy):,} of this log's events repeat known ones under other user ids, and would "
-            f"count twice. Those ids look like {_first(events.user_ids[users[is_copy]])!r}, and the model's like "
-            f"{_first(old.user_ids)!r}. {INSIST}"
+            f"count twice. Those ids look like {example_id(events.user_ids[users[is_copy]])!r}, and the model's like "
+            f"{example_id(old.user_ids)!r}. {INSIST}"
         )
-
-
-def _first(ids: pd.Index) -> object:
-    return ids[:1].tolist()[0]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.ids import IdMap, as_list
+from ..data.ids import IdMap, as_list, example_id
 from ..data.interactions import Interactions
 from ..data.sequences import Integers, Sequences
 from ..errors import InputError
@@ -70,7 +70,7 @@ class Fitted:
     def user_codes(self, users: list[Hashable]) -> Integers:
         codes = self._user_map.positions(users)
         if unknown := [user for user, code in zip(users, codes, strict=True) if code < 0]:
-            example = self.events.user_ids[:1].tolist()[0]
+            example = example_id(self.events.user_ids)
             raise InputError(
                 f"Unknown users: {some_ids(unknown)}. Known ids look like {example!r}. For a new user, pass a history, "
                 'or ask for popular items with --unknown-users popular (unknown_users="popular").'

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from ..data.ids import as_list
+from ..data.ids import as_list, example_id
 from ..data.sequences import Integers
 from ..scoring.fitted import Fitted
 
@@ -27,7 +27,7 @@ def _listed_items(fitted: Fitted, items: Iterable[Hashable] | None, name: str) -
     listed = [] if items is None else as_list(items, name)
     codes = fitted.item_codes(listed)
     if listed and (codes < 0).all():
-        known = fitted.item_ids[:1].tolist()[0]
+        known = example_id(fitted.item_ids)
         warnings.warn(
             f"No id in {name} matches an item that the model knows. They look like {listed[0]!r}, "
             f"and its own like {known!r}.",

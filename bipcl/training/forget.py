@@ -38,8 +38,9 @@ def forget(recipe: Recipe, old: Fitted, users: Ids, items: Ids) -> Fitted:
         events = dataclasses.replace(events, whole=whole.part(_stays(whole, users, items)))
     learnt_counts = sequences.keep(stays & is_learnt).lengths[sequences.keep(stays).lengths > 0]
 
-    catalogue = catalogue_of(events.first(learnt_counts).sequences, events.item_ids)
-    learnt = events.first(learnt_counts).in_catalogue(catalogue)
+    learnt = events.first(learnt_counts)
+    catalogue = catalogue_of(learnt.sequences, learnt.item_ids)
+    learnt = learnt.in_catalogue(catalogue)
     with recipe.seeded():
         model = heir_of(old, recipe, catalogue).requires_grad_(False).eval()
     with torch.no_grad():
