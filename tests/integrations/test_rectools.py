@@ -64,12 +64,15 @@ def first_batch(model):
 
 
 def shaken(model):
-    """Biases start at 0, which would hide what the padding adds."""
+    """Biases start at 0, which would hide what the padding adds.
+
+    The noise shrinks with the width. Otherwise a wide model's softmaxes saturate, and fp32 itself errs by 1e-4.
+    """
     module = model.lightning_model.train()
     module.log = lambda *args, **kwargs: None
     with torch.no_grad():
         for weight in module.parameters():
-            weight += 0.2 * torch.randn_like(weight)
+            weight += 0.2 * (32 / model.n_factors) ** 0.5 * torch.randn_like(weight)
     return module
 
 
