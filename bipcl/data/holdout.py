@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from .sequences import Integers, Sequences
+from .sequences import Integers, Sequences, is_among
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,10 @@ class Holdout:
             self.users[which], self.histories.take(which), self.targets.take(which), self.target_counts[which]
         )
 
+    def with_histories(self) -> "Holdout":
+        """Without the users of whose history the catalogue has no item."""
+        return self.take(np.flatnonzero(self.histories.lengths))
+
     def sample(self, most: int) -> "Holdout":
         return self if len(self) <= most else self.take(self.sample_rows(most))
 
@@ -62,7 +66,7 @@ class Holdout:
     @cached_property
     def repeat_counts(self) -> Integers:
         """How many of each user's targets are in that user's history."""
-        return self.targets.keep(np.isin(self.targets.pair_keys(), self.histories.pair_keys())).lengths
+        return self.targets.keep(is_among(self.targets.pair_keys(), self.histories.pair_keys())).lengths
 
     def repeat_share(self) -> float:
         """Of the targets: those that their user had already seen."""

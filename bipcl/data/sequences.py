@@ -85,7 +85,7 @@ class Sequences:
 
     def holds(self, lists: Integers) -> NDArray[np.bool_]:
         """Which places of `lists` [sequences, k] have an item of their own sequence. An empty place has -1."""
-        return np.isin(np.arange(len(lists))[:, None] << 32 | lists, self.pair_keys()) & (lists >= 0)
+        return is_among(np.arange(len(lists))[:, None] << 32 | lists, self.pair_keys()) & (lists >= 0)
 
     def distinct(self) -> "Sequences":
         """With only the first occurrence of an item in each sequence."""
@@ -119,6 +119,14 @@ def dense_ranks(keys: Integers) -> Integers:
     ordered, ranks = keys[order], np.zeros(len(keys), np.int64)
     ranks[order[1:]] = np.cumsum(ordered[1:] != ordered[:-1])
     return ranks
+
+
+def is_among(keys: Integers, among: Integers) -> NDArray[np.bool_]:
+    """`np.isin`, several times faster for keys that come roughly in order."""
+    if not len(among):
+        return np.zeros(keys.shape, bool)
+    among = np.sort(among)
+    return among.take(np.searchsorted(among, keys), mode="clip") == keys
 
 
 def occurrences(keys: Integers, among: Integers) -> Integers:

@@ -14,24 +14,38 @@ T = TypeVar("T")
 
 ROWS = 256
 """So many rows at a time, whose entries stay in cache."""
-PAIRS = 1 << 24
+MOST_CHUNKS = 512
+"""Each sparse product clears a buffer as long as a row, so chunks of a fixed size would take quadratic time."""
+PAIRS = 1 << 23
 """So many pairs of events are counted at a time."""
 
 
 def pair_counts(sequences: Sequences, n_items: int, weights: list[float]) -> csr_array:
     """From earlier to later items: a pair at distance d adds `weights[d - 1]`. An item does not pair with itself."""
     items, total = sequences.items, csr_array((n_items, n_items), dtype=np.float32)
-    ages = sequences.ages().astype(np.int32)
-    pending: list[tuple[np.ndarray, ...]] = []
-    for distance, weight in enumerate(weights, 1):
-        earlier, later = items[:-distance], items[distance:]
-        is_pair = (ages[:-distance] >= distance) & (earlier != later)
-        pending.append((earlier[is_pair], later[is_pair], np.full(np.count_nonzero(is_pair), weight, np.float32)))
-        if distance == len(weights) or sum(len(part[0]) for part in pending) > PAIRS:
-            rows, columns, values = map(np.concatenate, zip(*pending, strict=True))
-            pending = []
-            total = total + csr_array((values, (rows, columns)), shape=total.shape)
+    ages, row_starts = sequences.ages().astype(np.int32), items.astype(np.int64) * n_items
+    distance_bits, by_distance = len(weights).bit_length(), np.array([0, *weights], np.float32)
+    pending: list[Integers] = []
+    for distance in range(1, len(weights) + 1):
+        is_pair = (ages[:-distance] >= distance) & (items[:-distance] != items[distance:])
+        cells = (row_starts[:-distance] + items[distance:])[is_pair]
+        pending.append(cells << distance_bits | distance)  # One plain sort then orders the cells with their distances.
+        if distance == len(weights) or sum(map(len, pending)) > PAIRS:
+            keys, pending = np.concatenate(pending), []
+            keys.sort()
+            values = by_distance[keys & (1 << distance_bits) - 1]
+            total = total + _summed(np.right_shift(keys, distance_bits, out=keys), values, n_items)
     return total
+
+
+def _summed(cells: Integers, values: np.ndarray, size: int) -> csr_array:
+    """A square matrix, from values at sorted places in its flattened form. Those at one place add up."""
+    index_type = np.int32 if len(cells) < 2**31 else np.int64
+    offsets = np.searchsorted(cells, np.arange(size + 1) * size).astype(index_type)
+    columns = cells - np.repeat(np.arange(size) * size, np.diff(offsets))
+    matrix = csr_array((values, columns.astype(index_type), offsets), (size, size))
+    matrix.sum_duplicates()
+    return matrix
 
 
 def incidence(sequences: Sequences, n_items: int, values: np.ndarray | float = 1.0) -> csr_array:
@@ -42,8 +56,9 @@ def incidence(sequences: Sequences, n_items: int, values: np.ndarray | float = 1
 
 def by_chunks(n_rows: int, work: Callable[[slice], T]) -> list[T]:
     """On torch's number of threads."""
+    size = max(ROWS, n_rows // MOST_CHUNKS)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(work, [slice(first, min(first + ROWS, n_rows)) for first in range(0, n_rows, ROWS)]))
+        return list(pool.map(work, [slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size)]))
 
 
 def entry_rows(matrix: csr_array) -> Integers:
@@ -72,7 +87,5 @@ def normalized(matrix: csr_array) -> csr_array:
 
 
 def values_at(matrix: csr_array, rows: Integers, columns: Integers) -> np.ndarray:
-    """0 where there is no entry. The matrix's rows are sorted."""
-    keys, wanted = entry_rows(matrix) << 32 | matrix.indices, rows << 32 | columns
-    places = np.searchsorted(keys, wanted)
-    return np.where(np.append(keys, -1)[places] == wanted, np.append(matrix.data, 0)[places], 0)
+    """0 where there is no entry."""
+    return matrix[rows, columns] if len(rows) else np.zeros(0, matrix.dtype)

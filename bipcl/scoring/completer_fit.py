@@ -13,7 +13,7 @@ from ..data.sequences import Sequences
 from ..data.split import Split
 from .baselines import CosineRanker, PopularRanker
 from .basket_counts import LARGEST_BASKET
-from .bonus_fit import fit_bonus, fit_short_links
+from .bonus_fit import BonusFit, fit_short_links
 from .completer import Completer, counted_basket_scorer
 from .ranker import Ranker
 from .scorer import Scorer
@@ -62,10 +62,10 @@ def measure_lists(ranker: Ranker, cases: Holdout) -> Measure:
 
 def _fitted(start: Scorer, cases: Holdout, by_age: bool) -> Scorer:
     """The regression maximises a likelihood, so it can be less precise than its first guess, which then stays."""
-    if not len(cases):
+    if not len(cases) or start.bonus is None:
         return start
     # The fit weighs a hit by its share of the targets, as recall does. For precision, all hits weigh the same.
-    fitted = fit_bonus(start, dataclasses.replace(cases, target_counts=np.ones(len(cases), np.int64)), by_age)
+    fitted = BonusFit(start, dataclasses.replace(cases, target_counts=np.ones(len(cases), np.int64)), by_age).finished()
     return max((fitted, start), key=lambda scorer: _precision(scorer, cases))
 
 

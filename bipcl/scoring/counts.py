@@ -58,7 +58,8 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
         return normalized(after[rows] + BACKWARD * before[rows])
 
     def link(rows: slice) -> None:
-        chances = (1 - SECOND_STEP) * first_step(rows) + SECOND_STEP * branches[rows] @ branches
+        # One product gives the sum over both lengths of walk, in half the time of a product and a sum.
+        chances = scipy.sparse.hstack([SECOND_STEP * branches[rows], (1 - SECOND_STEP) * first_step(rows)]) @ onward
         walk = largest(without_diagonal(chances, rows.start), count)
         sources, ends = entry_rows(walk), walk.indices
         found = {
@@ -70,6 +71,7 @@ def _links(train: Sequences, n_items: int, count: int) -> tuple[np.ndarray, np.n
         fill_links(targets[rows], strengths[rows], walk, [np.log1p(found[name]) for name in LINKS[:-1]])
 
     branches = scipy.sparse.vstack(by_chunks(n_items, lambda rows: largest(first_step(rows), BRANCHES)), format="csr")
+    onward = scipy.sparse.vstack([branches, scipy.sparse.eye_array(n_items, dtype=np.float32, format="csr")])
     targets, strengths = empty_links(n_items, len(LINKS), count)
     by_chunks(n_items, link)
     return targets, strengths
@@ -87,7 +89,8 @@ def fill_links(targets: np.ndarray, strengths: np.ndarray, links: csr_array, kin
     """Writes some items' `links` to their rows. Each of `kinds` has a strength for each link."""
     is_link = np.arange(targets.shape[1] - 1) < np.diff(links.indptr)[:, None]
     targets[:, 1:][is_link] = links.indices
-    strengths[:, :-1, 1:].swapaxes(1, 2)[is_link] = np.stack(kinds, axis=1)
+    for kind, values in enumerate(kinds):
+        strengths[:, kind, 1:][is_link] = torch.from_numpy(values).half().numpy()  # NumPy's own cast is ten times slower.
 
 
 def count_popularities(train: Interactions) -> np.ndarray:

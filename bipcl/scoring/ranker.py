@@ -1,6 +1,7 @@
 """What the scorer and the baselines have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,8 @@ class Ranker(ABC):
 
     def rank_distributed(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         """Each process ranks its share, and all get every list."""
-        if distributed.world_size == 1 or len(histories) < distributed.world_size:
-            return distributed.from_rank_0(lambda: self.rank(histories, k, filter_seen))
-        shares = np.array_split(np.arange(len(histories)), distributed.world_size)
-        return concatenated(distributed.all_gather(self.rank(histories.take(shares[distributed.rank]), k, filter_seen)))
+        scores, items = in_shares(lambda share: self.rank(share, k, filter_seen), histories)
+        return scores, items
 
 
 class LimitedRepeats(Ranker):
@@ -46,6 +45,14 @@ class LimitedRepeats(Ranker):
 
 def limited(ranker: Ranker, max_repeats: int | None) -> Ranker:
     return ranker if max_repeats is None else LimitedRepeats(ranker, max_repeats)
+
+
+def in_shares(work: Callable[[Sequences], tuple[np.ndarray, ...]], histories: Sequences) -> tuple[np.ndarray, ...]:
+    """`work` gives arrays with a row for each history. Each process does its share, and all get every row."""
+    if distributed.world_size == 1 or len(histories) < distributed.world_size:
+        return distributed.from_rank_0(lambda: work(histories))
+    own = np.array_split(np.arange(len(histories)), distributed.world_size)[distributed.rank]
+    return tuple(map(np.concatenate, zip(*distributed.all_gather(work(histories.take(own))), strict=True)))
 
 
 def concatenated(rankings: list[Ranking]) -> Ranking:

@@ -9,6 +9,8 @@ from torch import Tensor
 DOUBT = 10
 """How strongly a weight is held to its prior, in users, for a feature with a spread of 1."""
 NEWTON_STEPS = 12
+CACHED_FEATURES = 1 << 20
+"""A CPU takes so many at a time."""
 
 
 def softmax_regression(features: Tensor, is_candidate: Tensor, credit: Tensor, prior: Tensor, least: Tensor) -> Tensor:
@@ -26,17 +28,20 @@ def softmax_regression(features: Tensor, is_candidate: Tensor, credit: Tensor, p
         loss = (doubt * (weights - prior).square()).sum() / 2 - (log_chances * credit).sum(dtype=torch.float64)
         return loss.item(), log_chances.exp()
 
+    def curvature_at(chances: Tensor) -> Tensor:
+        """The features' covariance under each user's chances, summed over the users."""
+        users = max(1, CACHED_FEATURES // features[0].numel()) if features.is_cpu else len(features)
+        total = doubt.diag()
+        for own, own_chances, own_totals in zip(*(x.split(users) for x in (features, chances, totals)), strict=True):
+            centred = (own - own_chances[:, None] @ own).mul_((own_chances * own_totals).sqrt()[:, :, None])
+            total += centred.flatten(0, 1).T @ centred.flatten(0, 1)
+        return total
+
     weights = (0 * prior).clamp(min=least)
     loss, chances = loss_at(weights)
     for _ in range(NEWTON_STEPS):
         gradient = ((chances * totals - credit).flatten() @ flat).double() + doubt * (weights - prior)
-        centred = (features - chances[:, None] @ features).mul_((chances * totals).sqrt()[:, :, None]).flatten(0, 1)
-        # The quadratic model's minimum within the bounds, as a least-squares problem.
-        root = scipy.linalg.cholesky(((centred.T @ centred).double() + doubt.diag()).numpy())
-        wanted = -scipy.linalg.solve_triangular(root, gradient.numpy(), trans="T")
-        step = torch.from_numpy(
-            scipy.optimize.lsq_linear(root, wanted, ((least - weights).numpy(), np.inf), "bvls").x
-        ).float()
+        step = _bounded_step(curvature_at(chances), gradient, least - weights)
         for _ in range(10):
             new_loss, new_chances = loss_at(weights + step)
             if new_loss <= loss:
@@ -49,3 +54,10 @@ def softmax_regression(features: Tensor, is_candidate: Tensor, credit: Tensor, p
         if has_settled:
             break
     return weights
+
+
+def _bounded_step(curvature: Tensor, gradient: Tensor, least: Tensor) -> Tensor:
+    """To the quadratic model's minimum within the bounds, which is a small least-squares problem for the host."""
+    root = scipy.linalg.cholesky(curvature.cpu().numpy())
+    wanted = -scipy.linalg.solve_triangular(root, gradient.cpu().numpy(), trans="T")
+    return least.new_tensor(scipy.optimize.lsq_linear(root, wanted, (least.cpu().numpy(), np.inf), "bvls").x)

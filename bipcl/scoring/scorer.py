@@ -14,12 +14,15 @@ from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
 from .baselines import PopularRanker
 from .bonus import Bonus, Weights
-from .ranker import Ranker, Ranking, concatenated, places_in
+from .catalogue import Catalogue
+from .ranker import Ranker, Ranking, concatenated
 
-ENCODED_PLACES = 1 << 14
-"""How many places of history are encoded at a time."""
-RANKED_PLACES = 1 << 12
-"""How many are ranked at a time, which bounds the memory of their bonus."""
+ENCODED_PLACES, GPU_ENCODED_PLACES = 1 << 13, 1 << 19
+"""How many places of history are encoded at a time. On a CPU their activations stay in the cache."""
+RANKED_TERMS, MOST_RANKED_TERMS, GPU_RANKED_TERMS = 1 << 20, 1 << 22, 1 << 24
+"""How many of the bonus's terms are held at a time."""
+TERMS_PER_ITEM = 32
+"""Each call copies a large catalogue, so its chunks grow with it. On a GPU, each waits for the device."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +63,22 @@ class Scorer(Ranker):
 
     def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
         if len(histories) and histories.lengths.all():
-            return self._rank_in_chunks(histories, k, filter_seen)
+            return self.rank_known(histories, k, filter_seen)
         scores, items = self.popular.rank(histories, k, filter_seen=False)
         if len(known := np.flatnonzero(histories.lengths)):
-            scores[known], items[known] = self._rank_in_chunks(histories.take(known), k, filter_seen)
+            scores[known], items[known] = self.rank_known(histories.take(known), k, filter_seen)
         return scores, items
+
+    def rank_known(self, histories: Sequences, k: int, filter_seen: bool, users: Tensor | None = None) -> Ranking:
+        """No history is empty. A caller who has their `user_vectors` can pass them as `users`."""
+        most_events, width = (self.bonus.settings.lags, self.bonus.counts.targets.shape[1]) if self.bonus else (1, 256)
+        terms = min(max(TERMS_PER_ITEM * self.model.n_items, RANKED_TERMS), MOST_RANKED_TERMS)
+        parts = _in_chunks(histories, most_events, (terms if self._is_on_cpu else GPU_RANKED_TERMS) // width)
+        if len(parts) == 1:
+            return self._rank_chunk(histories, k, filter_seen, users)
+        own_users = [None] * len(parts) if users is None else users.split([len(part) for part in parts])
+        pairs = zip(parts, own_users, strict=True)
+        return concatenated([self._rank_chunk(part, k, filter_seen, own) for part, own in pairs])
 
     def recent(self, histories: Sequences) -> Histories:
         """The events that the network sees, on its device. No history is empty."""
@@ -74,31 +88,35 @@ class Scorer(Ranker):
 
     @torch.inference_mode()
     def user_vectors(self, histories: Sequences) -> Tensor:
-        """The network's, [histories, K, d]. Most models have one vector for a history."""
-        parts = _in_chunks(histories, self.model.settings.max_history, ENCODED_PLACES)
+        """The network's, [histories, K, d]. Most models have one vector for a history. Without a network, d is 0."""
+        if not self.has_network:
+            return self.model.item_vectors.new_zeros(len(histories), 1, 0)
+        places = ENCODED_PLACES if self._is_on_cpu else GPU_ENCODED_PLACES
+        parts = _in_chunks(histories, self.model.settings.max_history, places)
         vectors = torch.cat([self.model.user_vectors(self.recent(part)) for part in parts])
         return vectors.view(len(vectors), -1, vectors.shape[-1])
 
-    def _rank_in_chunks(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        parts = _in_chunks(histories, self.bonus.settings.lags if self.bonus else 1, RANKED_PLACES)
-        rankings = [self._rank_known(part, k, filter_seen) for part in parts]
-        return rankings[0] if len(rankings) == 1 else concatenated(rankings)
+    @cached_property
+    def _catalogue(self) -> Catalogue:
+        vectors = self.model.item_vectors if self.has_network else self.model.item_vectors[:, :0]
+        return Catalogue.of(vectors, self.item_gains, self.popular.candidates)
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return self.model.item_vectors.is_cpu
 
     @torch.inference_mode()
-    def _rank_known(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        gains, candidates = self.item_gains, self.popular.candidates
-        vectors = self.model.item_vectors if self.has_network else self.model.item_vectors[:, :0]
-        users = self.user_vectors(histories) if self.has_network else vectors.new_zeros(len(histories), 1, 0)
-        terms = self.bonus.terms(histories) if self.bonus else None
-        if candidates is not None:
-            places = places_in(candidates, len(vectors))
-            rows, histories = self._tensor(candidates), histories.recoded(places)
-            vectors, gains = vectors[rows], None if gains is None else gains[rows]
-            terms = _among(terms, self._tensor(places)) if terms and len(candidates) else None
-        seen = (self._tensor(histories.owners()), self._tensor(histories.items)) if filter_seen else None
-        lists = [bk.topk_scores(one, vectors, k, bias=gains, exclude=seen, add=terms) for one in users.unbind(1)]
-        scores, items = (result.cpu().numpy() for result in (lists[0] if len(lists) == 1 else _merged(lists)))
-        return scores, items if candidates is None else np.append(candidates, -1)[items]
+    def _rank_chunk(self, histories: Sequences, k: int, filter_seen: bool, users: Tensor | None) -> Ranking:
+        catalogue = self._catalogue
+        users = self.user_vectors(histories) if users is None else users
+        terms = catalogue.own_terms(self.bonus.terms(histories)) if self.bonus else None
+        seen = catalogue.own_pairs(histories) if filter_seen else None
+        lists = [
+            bk.topk_scores(one, catalogue.vectors, k, bias=catalogue.gains, exclude=seen, add=terms)
+            for one in users.unbind(1)
+        ]
+        scores, rows = lists[0] if len(lists) == 1 else _merged(lists)
+        return catalogue.ranking(scores, rows)
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.as_tensor(array, device=self.model.item_vectors.device)
@@ -110,12 +128,6 @@ def _in_chunks(histories: Sequences, most_events: int, places: int) -> list[Sequ
         return [histories]
     chunks = histories.lengths.clip(max=most_events).cumsum() // places
     return [histories.take(rows) for rows in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(chunks)) + 1)]
-
-
-def _among(terms: tuple[Tensor, Tensor, Tensor], places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    owners, items, gains = terms
-    items = places[items]
-    return owners, items.clamp(min=0), gains * (items >= 0)
 
 
 def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

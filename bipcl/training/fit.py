@@ -12,7 +12,7 @@ from ..evaluation.metrics import watched_recall
 from ..evaluation.protocol import OF_SAVED_MODEL
 from ..evaluation.results import Protocol, compare
 from ..progress import Phases
-from ..scoring.bonus_fit import counted_scorer, fit_bonus
+from ..scoring.bonus_fit import BonusFit, counted_scorer
 from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
@@ -78,7 +78,7 @@ def _train(plan: Plan, recorder: Recorder | None, phases: Phases) -> tuple[Score
                 recorder.start(trainer)
             trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
         with phases.timed("bonus"):
-            scorer = fit_bonus(scorer, split.valid)
+            scorer = BonusFit(scorer, split.valid).finished() if scorer.bonus else scorer
     prepare_seconds = phases.seconds["graph"] + phases.seconds["counts"]
     return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
 

@@ -18,6 +18,7 @@ def make_pairs(n_queries, n_items, count, row=()):
 
 @given(st.integers(0, 150), st.integers(1, 5000), st.integers(1, 30), st.integers(0, 3000), st.booleans())
 @example(150, 4999, 5, 3000, False)
+@example(150, 4999, 6, 3000, True)
 @example(3, 2, 10, 4, True)
 def test_fallback_on_any_shape(n_queries, n_items, k, n_pairs, adjusts):
     torch.manual_seed(k)
@@ -35,6 +36,8 @@ def test_fallback_on_any_shape(n_queries, n_items, k, n_pairs, adjusts):
         patch.setattr(fallback, "BLOCK_SCORES", 50_000)
         patch.setattr(fallback, "STRIP_SCORES", 50_000)
         patch.setattr(fallback, "STRIP_QUERIES", 40)
+        patch.setattr(fallback, "LARGE_CATALOGUE", 2500)
+        patch.setattr(fallback, "THIN_STRIP_QUERIES", 15)
         patch.setattr(fallback, "MANY_QUERIES", 35)
         patch.setattr(fallback, "uses_onednn", lambda *_: n_items % 2 == 1)
         actual = bk.topk_scores(queries, items, k, **options)

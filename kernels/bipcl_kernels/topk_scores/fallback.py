@@ -23,6 +23,8 @@ STRIP_SCORES = 3 << 20
 """A strip gets more queries while its scores stay in the last cache."""
 BLOCK_SCORES = 7 << 20
 """The allocator reuses blocks of up to 32 MiB, and maps larger ones afresh."""
+LARGE_CATALOGUE, THIN_STRIP_QUERIES = BLOCK_SCORES // STRIP_QUERIES, 64
+"""More items would take several blocks, each with a search of its own, so they get thinner strips instead."""
 MAX_SCORES = 1 << 26
 """The most that are held where `adjust` needs all items at once, or on a GPU."""
 MIN_GROUP_SIZE, GROUP_SIZE = 3, 8
@@ -52,17 +54,22 @@ class FallbackPlan(ForwardOnly):
         n_queries, n_items, is_cpu = len(inputs.queries), max(len(inputs.items), 1), inputs.queries.is_cpu
         self.k, self.dtype = k, sum_dtype(inputs.queries)  # Half-precision scores would tie and overflow.
         height = max(STRIP_QUERIES, STRIP_SCORES // n_items) if is_cpu else max(n_queries, 1)
+        dim = inputs.items.shape[1]
+        self.is_rounded = uses_onednn(inputs.queries, max(n_queries, THIN_ROWS) * n_items * max(dim, 1))
+        # oneDNN must get a rounded number of items. That takes a copy of them or of the scores, whichever is smaller.
+        self.pads_items = self.is_rounded and n_queries > 2 * dim
+        self.is_thin = self.pads_items and n_items > LARGE_CATALOGUE
+        height = THIN_STRIP_QUERIES if self.is_thin else height
         block_items = max(BLOCK_SCORES // max(1, min(height, n_queries)), 64 * k)
         block_items = min(block_items, n_items) if is_cpu and not has_adjust else n_items
-        self.is_rounded = uses_onednn(inputs.queries, max(n_queries, THIN_ROWS) * inputs.items.numel())
         self.strips = cut(max(n_queries, 1), max(1, min(height, MAX_SCORES // block_items)), self.is_rounded)
-        # oneDNN must get a rounded number of items. That takes a copy of them or of the scores, whichever is smaller.
-        self.pads_items = self.is_rounded and n_queries > 2 * inputs.items.shape[1]
-        self.blocks = cut(n_items, block_items, self.pads_items)
+        self.blocks = cut(n_items, block_items, self.pads_items, sizes_per_octave=16 if self.is_thin else 8)
         self.least_grouped = MIN_GROUPED_SCORES if is_cpu else GPU_MIN_GROUPED_SCORES
 
     def forward(self, inputs: Inputs, adjust: Adjust | None = None) -> Sequence[Tensor]:
         check_pairs(inputs)
+        if self.is_thin and inputs.bias is not None:
+            inputs = _with_bias_as_feature(inputs, self.dtype)
         queries, blocks = inputs.queries.to(self.dtype), self._blocks(inputs)
         if self.strips.number == 1:
             best, indices = self._rank_blocks(queries, blocks, inputs.exclude, inputs.add, adjust, first_query=0)
@@ -103,6 +110,8 @@ class FallbackPlan(ForwardOnly):
         if not self.is_rounded:
             return F.linear(queries, block.items, block.bias)
         padded = Pieces(1, self.strips.size).pad(queries)
+        if self.is_thin:  # oneDNN repacks its right operand in every call, so that must be the small one.
+            return product(block.items, padded.T).T[: queries.shape[0], : block.n_items]
         if self.pads_items:
             return product(padded, block.items.T, block.bias)[: queries.shape[0], : block.n_items]
         rounded = block.n_items - block.n_items % size_unit(block.n_items)
@@ -130,18 +139,27 @@ class FallbackPlan(ForwardOnly):
         return scores.topk(k) if scores.numel() < self.least_grouped else _select(scores, k)
 
 
+def _with_bias_as_feature(inputs: Inputs, dtype: torch.dtype) -> Inputs:
+    """A product adds a bias only to its columns, and a thin strip has the items as its rows."""
+    assert inputs.bias is not None
+    items = torch.cat([inputs.items.to(dtype), inputs.bias.to(dtype)[:, None]], 1)
+    return inputs._replace(queries=F.pad(inputs.queries, (0, 1), value=1), items=items, bias=None)
+
+
 def _select(scores: Tensor, k: int, is_sorted: bool = True) -> tuple[Tensor, Tensor]:
     """`scores.topk(k)`. Group g is the items g, g + n_groups, and so on. The few left over are always searched."""
     n_queries, n_items = scores.shape
-    group_size = min(
-        n_items // max(2 * k, 1), GROUP_SIZE if n_queries >= MANY_QUERIES else math.isqrt(n_items // max(k, 1))
-    )
+    is_transposed = scores.stride(1) != 1
+    nests = n_queries >= MANY_QUERIES or is_transposed
+    group_size = min(n_items // max(2 * k, 1), GROUP_SIZE if nests else math.isqrt(n_items // max(k, 1)))
     if group_size < MIN_GROUP_SIZE:
         return scores.topk(k, sorted=is_sorted)
     n_groups = n_items // group_size
     n_grouped = n_groups * group_size
-    maxima = scores[:, :n_grouped].unflatten(1, (group_size, n_groups)).amax(1)
-    _, groups = _select(maxima, k, is_sorted=False) if n_queries >= MANY_QUERIES else maxima.topk(k, sorted=False)
+    grouped = scores[:, :n_grouped].unflatten(1, (group_size, n_groups))
+    # The maximum is vectorised only if its result has the layout of the scores.
+    maxima = grouped.permute(1, 2, 0).amax(0).T if is_transposed else grouped.amax(1)
+    _, groups = _select(maxima, k, is_sorted=False) if nests else maxima.topk(k, sorted=False)
 
     candidates = (groups[:, None] + torch.arange(0, n_grouped, n_groups, device=scores.device)[:, None]).flatten(1)
     if n_grouped < n_items:
