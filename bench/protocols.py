@@ -21,7 +21,7 @@ import torch
 from bipcl import Interactions, Recommender
 from bipcl.data.holdout import Holdout
 from bipcl.data.ids import positions_in
-from bipcl.evaluation.protocol import protocol_of
+from bipcl.evaluation.protocol import Asked
 from bipcl.evaluation.results import compare
 from bipcl.scoring.bonus_fit import counted_scorer
 from bipcl.tools.bench.logs import SIZES, generate_log
@@ -37,7 +37,7 @@ def last_event(path: str, model: Recommender) -> dict[str, Any]:
     test = Holdout.cut(log.sequences, lengths - 1, lengths).recoded(positions_in(fitted.item_ids, log.item_ids))
     test = test.take(test.targets.lengths.nonzero()[0])
     results = compare(
-        fitted.scorer, fitted.learnt_events(), None, test, protocol_of(fitted, True, (10,), all_users=True)
+        fitted.scorer, fitted.learnt_events(), None, test, Asked(True, (10,), all_users=True).protocol_for(fitted)
     )
     return _summary(dict(results), "ndcg@10", model) | {"seconds": seconds}
 

@@ -3,10 +3,47 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Self, TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
+
+BAR_SECONDS, LINE_SECONDS = 2.0, 20.0
+"""How long a loop runs before a terminal shows its bar, and how often a long phase prints a line anywhere else."""
+
+
+@dataclass
+class _ShownPhase:
+    name: str
+    last_line: float
+    is_in_loop: bool = False
+
+
+_shown: ContextVar[_ShownPhase | None] = ContextVar("shown", default=None)
+
+
+def tracked(parts: Iterable[T], total: int) -> Iterator[T]:
+    """The parts of a loop. Within a phase that is shown, the outermost loop says how far it is."""
+    phase = _shown.get()
+    if phase is None or phase.is_in_loop:
+        yield from parts
+        return
+    phase.is_in_loop = True
+    try:
+        if _is_terminal():
+            yield from tqdm(parts, phase.name, total, leave=False, unit="part", delay=BAR_SECONDS)
+            return
+        for done, part in enumerate(parts):
+            if time.perf_counter() - phase.last_line > LINE_SECONDS:
+                print(f"{phase.name}, part {done + 1:,} of {total:,}", file=sys.stderr, flush=True)
+                phase.last_line = time.perf_counter()
+            yield part
+    finally:
+        phase.is_in_loop = False
 
 
 class Phases:
@@ -19,10 +56,14 @@ class Phases:
     @contextlib.contextmanager
     def timed(self, name: str, has_own_bar: bool = False) -> Iterator[None]:
         """A phase may recur. One that lies within another is not counted for that too."""
-        is_shown = self.show_progress and _is_terminal() and not has_own_bar
+        shows_name = self.show_progress and _is_terminal() and not has_own_bar
         started = self._uncounted_clock()
-        with tqdm(desc=name, bar_format="{desc}…", leave=False, disable=not is_shown):
-            yield
+        outer = _shown.set(_ShownPhase(name, time.perf_counter()) if self.show_progress else None)
+        try:
+            with tqdm(desc=name, bar_format="{desc}…", leave=False, disable=not shows_name):
+                yield
+        finally:
+            _shown.reset(outer)
         self.seconds[name] = self.seconds.get(name, 0.0) + self._uncounted_clock() - started
 
     def _uncounted_clock(self) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -13,28 +12,27 @@ import pandas as pd
 from . import distributed
 from .data.ids import as_list
 from .data.interactions import Interactions
-from .data.sequences import Integers, Sequences
+from .data.sequences import Sequences
 from .data.sources import Data, events_of, load_data, load_like
 from .devices import choose_device
 from .errors import InputError, unknown_name
-from .evaluation.protocol import evaluate_saved
+from .evaluation.protocol import Asked, evaluate_saved
 from .evaluation.report import render_report
 from .models import MODELS
 from .models.base import PRESETS
 from .progress import Phases
-from .scoring.completer import Completer
-from .scoring.fitted import Fitted, some_ids
-from .scoring.ranker import Ranker, limited
-from .serving.candidates import candidates_of
+from .scoring.fitted import Fitted
+from .scoring.ranker import limited
+from .serving.candidates import Shortlist, Shortlists
 from .serving.explain import Explanation, explain
 from .serving.export import export
 from .serving.similar import similar_items
-from .serving.tables import as_frame, write_frames
+from .serving.tables import Listing
 from .settings import as_cutoffs
 from .storage.model_file import load_model, save_model
 from .storage.run_folder import ITEM_IDS, RunFolder
 from .training.fit import fit
-from .training.forget import forget, unknown_ids
+from .training.forget import forget
 from .training.late_completer import with_completer
 from .training.recipe import Recipe
 from .training.update import update
@@ -42,9 +40,6 @@ from .training.update import update
 Folder = str | os.PathLike[str]
 Ids = Iterable[Hashable]
 UnknownUsers = Literal["error", "popular"]
-
-WRITTEN_ROWS = 1 << 19
-"""How many rows of recommendations are held at a time on their way to a file."""
 
 
 class Recommender:
@@ -75,14 +70,12 @@ class Recommender:
             raise InputError(f"The seed must be a whole number from 0 to 2^63 − 1, got {seed!r}.")
         MODELS[model].settings_type.of(settings)
         self.recipe = Recipe(model, preset, seed, choose_device(device), settings)
-        self._fitted: Fitted | None = None
+        self._shortlists: Shortlists | None = None
 
     @property
     def fitted(self) -> Fitted:
         """The trained network with its ids, events and metrics. It raises `InputError` before `fit` or `load`."""
-        if self._fitted is None:
-            raise InputError("This Recommender has not learnt anything yet: call fit, or use Recommender.load.")
-        return self._fitted
+        return self._served().fitted
 
     @property
     def events(self) -> Interactions:
@@ -126,7 +119,7 @@ class Recommender:
         with phases.timed("reading"):
             loaded = load_data(data, **reading)
         with folder.claimed() if folder else contextlib.nullcontext():
-            self._fitted = fit(self.recipe, loaded, folder, phases, tensorboard)
+            self._serve(fit(self.recipe, loaded, folder, phases, tensorboard))
             if folder and is_first:
                 self.save(folder.path)
         return self
@@ -158,7 +151,7 @@ class Recommender:
         if steps is not None:
             _check_count("steps", steps)
         log = events_of(load_like(self.events, data, **reading))
-        self._fitted = update(self.recipe, self.fitted, log, append, force, steps, progress)
+        self._serve(update(self.recipe, self.fitted, log, append, force, steps, progress))
         return self
 
     def forget(self, users: Ids = (), items: Ids = ()) -> Self:
@@ -175,11 +168,7 @@ class Recommender:
         users, items = as_list(users, "users"), as_list(items, "items")
         if not users and not items:
             raise InputError("Pass the users or the items to forget.")
-        held = self.events.whole or self.events
-        for kind, ids, known in (("users", users, held.user_ids), ("items", items, held.item_ids)):
-            if unknown := unknown_ids(known, ids):
-                warnings.warn(f"The model holds no events of these {kind}: {some_ids(unknown)}.", stacklevel=2)
-        self._fitted = forget(self.recipe, self.fitted, users, items)
+        self._serve(forget(self.recipe, self.fitted, users, items))
         return self
 
     def evaluate(
@@ -211,7 +200,7 @@ class Recommender:
         chosen = None if cutoffs is None else as_cutoffs(cutoffs)
         _check_max_repeats(max_repeats)
         loaded = load_like(self.events, data, **reading)
-        return evaluate_saved(self.fitted, loaded, filter_seen, chosen, max_repeats, all_users, append, force)
+        return evaluate_saved(self.fitted, loaded, Asked(filter_seen, chosen, max_repeats, all_users), append, force)
 
     def recommend(
         self,
@@ -243,9 +232,8 @@ class Recommender:
         """
         if users is None and histories is None:
             raise InputError("Pass either users or histories.")
-        _check_max_repeats(max_repeats)
-        ranker = limited(self.fitted.scorer.among(candidates_of(self.fitted, allow, block)), max_repeats)
-        return self._table(ranker, *self._whom(users, histories, unknown_users), k, filter_seen)
+        listing = self._recommending(k, filter_seen, max_repeats, self._served().find(allow, block))
+        return listing.frame(*self._whom(users, histories, unknown_users))
 
     def write_recommendations(
         self,
@@ -264,11 +252,8 @@ class Recommender:
 
         Without `users` or `histories`, it covers every known user.
         """
-        _check_max_repeats(max_repeats)
-        ranker = limited(self.fitted.scorer.among(candidates_of(self.fitted, allow, block)), max_repeats)
-        names, sequences = self._whom(users, histories, unknown_users)
-        chunks = self._written_chunks(sequences, k)
-        write_frames(Path(path), (self._table(ranker, names[at], sequences.take(at), k, filter_seen) for at in chunks))
+        listing = self._recommending(k, filter_seen, max_repeats, self._served().find(allow, block))
+        listing.write(Path(path), *self._whom(users, histories, unknown_users))
 
     def complete(
         self, baskets: Mapping[Any, Ids], k: int = 10, *, allow: Ids | None = None, block: Ids | None = None
@@ -283,8 +268,9 @@ class Recommender:
             k: the length of each list.
             allow, block: as for `recommend`.
         """
-        completer = self._completer().among(candidates_of(self.fitted, allow, block))
-        return self._completions(completer, *self.fitted.encode(baskets, "baskets"), k)
+        listing = self._completing(k, self._served_with_completer().find(allow, block))
+        names, sequences = self.fitted.encode(baskets, "baskets")
+        return listing.frame(names, sequences.distinct())
 
     def write_completions(
         self,
@@ -299,13 +285,12 @@ class Recommender:
 
         Without `baskets`, it writes a list for every item, with the item's id as basket_id.
         """
-        completer, fitted = self._completer().among(candidates_of(self.fitted, allow, block)), self.fitted
+        listing, fitted = self._completing(k, self._served_with_completer().find(allow, block)), self.fitted
         if baskets is None:
             names, sequences = fitted.item_ids, Sequences.of_each(np.arange(len(fitted.item_ids)))
         else:
             names, sequences = fitted.encode(baskets, "baskets")
-        chunks = self._written_chunks(sequences, k)
-        write_frames(Path(path), (self._completions(completer, names[at], sequences.take(at), k) for at in chunks))
+        listing.write(Path(path), names, sequences.distinct())
 
     def similar_items(
         self, items: Ids, k: int = 20, *, allow: Ids | None = None, block: Ids | None = None
@@ -316,8 +301,8 @@ class Recommender:
         `allow` and `block` are those of `recommend`.
         """
         _check_count("k", k)
-        fitted = self.fitted
-        return similar_items(fitted, fitted.known_items(items), int(k), candidates_of(fitted, allow, block))
+        codes = self.fitted.known_items(items)
+        return similar_items(self._served().find(allow, block), codes, int(k))
 
     def explain(
         self,
@@ -370,7 +355,7 @@ class Recommender:
         """Reads a model that `save`, `fit` or `bipcl train` wrote. By default it runs on a GPU if there is one."""
         fitted = load_model(Path(folder), choose_device(device))
         recommender = cls(fitted.model_name, fitted.preset, seed=fitted.seed, device=device, **vars(fitted.settings))
-        recommender._fitted = fitted
+        recommender._serve(fitted)
         return recommender
 
     def _whom(
@@ -386,30 +371,28 @@ class Recommender:
             return self.events.user_ids, self.fitted.histories
         return self.fitted.known_users(users, allow_unknown=unknown_users == "popular")
 
-    def _completer(self) -> Completer:
-        self._fitted = with_completer(self.fitted)
-        assert self._fitted.completer is not None
-        return self._fitted.completer
+    def _serve(self, fitted: Fitted) -> None:
+        self._shortlists = Shortlists(fitted)
 
-    def _completions(self, completer: Completer, names: pd.Index, baskets: Sequences, k: int) -> pd.DataFrame:
-        return self._table(completer, names, baskets.distinct(), k, filter_seen=True, key="basket_id")
+    def _served(self) -> Shortlists:
+        if self._shortlists is None:
+            raise InputError("This Recommender has not learnt anything yet: call fit, or use Recommender.load.")
+        return self._shortlists
 
-    def _written_chunks(self, sequences: Sequences, k: int) -> list[Integers]:
+    def _recommending(self, k: int, filter_seen: bool | None, max_repeats: int | None, shortlist: Shortlist) -> Listing:
         _check_count("k", k)
-        return sequences.chunks(max(1, WRITTEN_ROWS // min(k, len(self.fitted.item_ids))))
+        _check_max_repeats(max_repeats)
+        filter_seen = self.fitted.filter_seen if filter_seen is None else filter_seen
+        return Listing(self.fitted, limited(shortlist.scorer, max_repeats), int(k), filter_seen, "user_id")
 
-    def _table(
-        self,
-        ranker: Ranker,
-        names: pd.Index,
-        histories: Sequences,
-        k: int,
-        filter_seen: bool | None,
-        key: str = "user_id",
-    ) -> pd.DataFrame:
+    def _completing(self, k: int, shortlist: Shortlist) -> Listing:
         _check_count("k", k)
-        ranking = ranker.rank(histories, int(k), self.fitted.filter_seen if filter_seen is None else filter_seen)
-        return as_frame(names, self.fitted, ranking, histories.lengths > 0, key)
+        return Listing(self.fitted, shortlist.completer, int(k), filter_seen=True, key="basket_id")
+
+    def _served_with_completer(self) -> Shortlists:
+        if self.fitted.completer is None:
+            self._serve(with_completer(self.fitted))
+        return self._served()
 
 
 def _check_count(name: str, value: int, least: int = 1) -> None:

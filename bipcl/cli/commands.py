@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -29,14 +30,21 @@ DEMO_STEPS = 1000
 """Keeps the demo to about a minute on two cores."""
 
 
-def train(arguments: Namespace) -> None:
-    options, reading = training_options(arguments)
+@contextlib.contextmanager
+def _among_processes(device: str | None) -> Iterator[str | None]:
+    """Joins the others that torchrun may have started, and yields this one's device. Only the first one prints."""
     with contextlib.ExitStack() as context:
         if is_one_of_several():
-            options["device"] = context.enter_context(distributed.process_group(options.get("device")))
+            device = context.enter_context(distributed.process_group(device))
         if distributed.rank:
             context.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        _train(arguments, options, reading)
+        yield device
+
+
+def train(arguments: Namespace) -> None:
+    options, reading = training_options(arguments)
+    with _among_processes(options.get("device")) as device:
+        _train(arguments, options | {"device": device}, reading)
 
 
 def _train(arguments: Namespace, options: dict[str, Any], reading: dict[str, Any]) -> None:
@@ -99,7 +107,11 @@ def evaluate(arguments: Namespace) -> None:
 def recommend(arguments: Namespace) -> None:
     if arguments.all_users and not arguments.out:
         raise InputError("--all-users needs --out FILE.")
-    recommender = _load(arguments)
+    with _among_processes(arguments.device) as device:
+        _recommend(Recommender.load(arguments.folder, device=device), arguments)
+
+
+def _recommend(recommender: Recommender, arguments: Namespace) -> None:
     names = ("users", "k", "filter_seen", "max_repeats", "allow", "block", "unknown_users")
     options = {name: getattr(arguments, name) for name in names}
     if arguments.histories:
@@ -113,7 +125,8 @@ def recommend(arguments: Namespace) -> None:
         options["histories"] = {"guest": arguments.history}
         _report_unknown(recommender, arguments.history, "history's")
     if arguments.out:
-        recommender.write_recommendations(arguments.out, **options)
+        with _ranking_phase(arguments):
+            recommender.write_recommendations(arguments.out, **options)
     else:
         _show(recommender.recommend(**options))
 
@@ -121,13 +134,18 @@ def recommend(arguments: Namespace) -> None:
 def complete(arguments: Namespace) -> None:
     if arguments.all_items and not arguments.out:
         raise InputError("--all-items needs --out FILE.")
-    recommender = _load(arguments)
+    with _among_processes(arguments.device) as device:
+        _complete(Recommender.load(arguments.folder, device=device), arguments)
+
+
+def _complete(recommender: Recommender, arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("k", "allow", "block")}
     if arguments.basket is not None:
         options["baskets"] = {"basket": arguments.basket}
         _report_unknown(recommender, arguments.basket, "basket's")
     if arguments.out:
-        recommender.write_completions(arguments.out, **options)
+        with _ranking_phase(arguments):
+            recommender.write_completions(arguments.out, **options)
     else:
         _show(recommender.complete(**options))
 
@@ -166,6 +184,7 @@ def bench(arguments: Namespace) -> None:
         compiled=arguments.compile or arguments.full,
         full=arguments.full,
         model=arguments.model,
+        preset=arguments.preset,
         data=arguments.data,
     )
     suite.run(request, arguments.out)
@@ -176,6 +195,10 @@ def doctor(arguments: Namespace) -> None:
 
     if not examine(choose_device(arguments.device)):
         raise SystemExit(1)
+
+
+def _ranking_phase(arguments: Namespace) -> contextlib.AbstractContextManager[None]:
+    return Phases(not arguments.quiet and distributed.rank == 0).timed("ranking", has_own_bar=True)
 
 
 def _load(arguments: Namespace) -> Recommender:

@@ -192,6 +192,7 @@ def _bench(parser: ArgumentParser) -> None:
         help="for `step`: paths of data, or generated logs the size of beauty, yelp, retailrocket, gowalla or books",
     )
     parser.add_argument("--model", default="bipcl", help="for `step`: bipcl (default) or dsie")
+    parser.add_argument("--preset", choices=["default", "paper"], default="default", help="for `step`: %(choices)s")
     parser.add_argument("--out", metavar="FILE", type=Path, help="also write the results as JSON")
     _add_device(parser)
     ops = (textwrap.fill(f"  {op:24}{describe_sizes(op)}", width=110, subsequent_indent=" " * 26) for op in SIZE_NAMES)

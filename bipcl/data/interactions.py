@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +156,10 @@ class Interactions:
 
     def newer_shares(self) -> NDArray[np.floating] | None:
         """Returns, for each event, the share of the log's events that are later. It is None without a shared clock."""
+        return self._newer_shares
+
+    @cached_property
+    def _newer_shares(self) -> NDArray[np.floating] | None:
         if (moments := self.shared_clock()) is None:
             return None
         ranks = dense_ranks(moments)

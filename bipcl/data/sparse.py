@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from ..progress import tracked
 from .sequences import Integers, Sequences, stable_order
 
 T = TypeVar("T")
@@ -57,8 +58,9 @@ def incidence(sequences: Sequences, n_items: int, values: np.ndarray | float = 1
 def by_chunks(n_rows: int, work: Callable[[slice], T]) -> list[T]:
     """On torch's number of threads."""
     size = max(ROWS, n_rows // MOST_CHUNKS)
+    chunks = [slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(work, [slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size)]))
+        return list(tracked(pool.map(work, chunks), len(chunks)))
 
 
 def entry_rows(matrix: csr_array) -> Integers:

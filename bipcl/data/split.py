@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,7 @@ class Split:
         train, before_test = (events.sequences.take(users, 0, stops) for stops in (train_stops, valid_stops))
         return cls(events, train, before_test, valid, test, kind, held_out)
 
+    @cached_property
     def train_events(self) -> Interactions:
         """`train`, with its times."""
         return self.events.first(self.train.lengths)

@@ -17,12 +17,17 @@ CASES = 4000
 """The most cases for each number of items shown."""
 
 
-def evaluate_completion(fitted: Fitted, events: Interactions, is_held_out: NDArray[np.bool_]) -> dict[str, Any]:
-    """The entry "completion" of a run's results, or nothing if no held-out event gives a case."""
+def evaluate_completion(
+    fitted: Fitted, learnt: Interactions, events: Interactions, is_held_out: NDArray[np.bool_]
+) -> dict[str, Any]:
+    """The entry "completion" of a run's results, or nothing if no held-out event gives a case.
+
+    The baselines count `learnt`, the model's own events.
+    """
     if fitted.completer is None:
         return {}
     by_baskets = fitted.completer.by_baskets
-    rankers = {"model": fitted.completer, **completion_baselines(fitted.learnt_events(), by_baskets)}
+    rankers = {"model": fitted.completer, **completion_baselines(learnt, by_baskets)}
     codes = positions_in(fitted.item_ids, events.item_ids)
     shown = {}
     for count, cases in completion_cases(events, is_held_out, by_baskets, CASES).items():

@@ -1,6 +1,6 @@
 """Evaluates a model that has already been trained, without asking it about events that it has learnt."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,35 +20,29 @@ from .results import Protocol, compare
 OF_SAVED_MODEL = "These figures belong to the saved model."
 
 
-def protocol_of(
-    fitted: Fitted,
-    filter_seen: bool | None = None,
-    cutoffs: tuple[int, ...] | None = None,
-    max_repeats: int | None = None,
-    all_users: bool = False,
-) -> Protocol:
-    """The model's own, except where the arguments say otherwise."""
-    return Protocol(
-        cutoffs=cutoffs or fitted.settings.cutoffs,
-        filter_seen=fitted.filter_seen if filter_seen is None else filter_seen,
-        forbids_seen=fitted.settings.seen == "remove" if filter_seen is None else filter_seen,
-        max_repeats=max_repeats,
-        all_users=all_users or fitted.settings.all_users,
-    )
+class Asked(NamedTuple):
+    """Where a caller departs from the model's own protocol."""
+
+    filter_seen: bool | None = None
+    cutoffs: tuple[int, ...] | None = None
+    max_repeats: int | None = None
+    all_users: bool = False
+
+    def protocol_for(self, fitted: Fitted) -> Protocol:
+        return Protocol(
+            cutoffs=self.cutoffs or fitted.settings.cutoffs,
+            filter_seen=fitted.filter_seen if self.filter_seen is None else self.filter_seen,
+            forbids_seen=fitted.settings.seen == "remove" if self.filter_seen is None else self.filter_seen,
+            max_repeats=self.max_repeats,
+            all_users=self.all_users or fitted.settings.all_users,
+        )
 
 
 def evaluate_saved(
-    fitted: Fitted,
-    data: Interactions | Split,
-    filter_seen: bool | None,
-    cutoffs: tuple[int, ...] | None,
-    max_repeats: int | None,
-    all_users: bool,
-    append: bool | None,
-    force: bool,
+    fitted: Fitted, data: Interactions | Split, asked: Asked, append: bool | None, force: bool
 ) -> dict[str, Any]:
     """On the later events of known users, if `data` has such. Otherwise `data` is split as in training."""
-    log, protocol = events_of(data), protocol_of(fitted, filter_seen, cutoffs, max_repeats, all_users)
+    log, protocol = events_of(data), asked.protocol_for(fitted)
     if (positions_in(fitted.item_ids, log.item_ids) < 0).all():
         raise InputError("The model knows none of the items in this data.")
     is_own_log = log.fingerprint() == fitted.metrics["data"]["fingerprint"]
@@ -62,9 +56,9 @@ def evaluate_saved(
         data = fitted.events if is_own_log else log
 
     if is_own_log and fitted.learnt_counts.sum() == len(events_of(data)):
-        return _as_in_training(fitted, filter_seen, cutoffs, protocol)
+        return _as_in_training(fitted, asked)
     split = data if isinstance(data, Split) else split_log(data, fitted.settings.split, fitted.settings.baskets)
-    if filter_seen is None and split.keeps_seen(fitted.settings.seen):
+    if asked.filter_seen is None and split.keeps_seen(fitted.settings.seen):
         protocol = protocol._replace(filter_seen=False)
     return _evaluate_split(fitted, split.in_catalogue(fitted.item_ids), protocol)
 
@@ -90,9 +84,10 @@ def evaluate_later(fitted: Fitted, merged: Merge, protocol: Protocol, least_shar
     if strangers := np.count_nonzero(starts == 0):
         held_out += f" {strangers:,} new users are left out, since they have no history."
     later = later.recoded(positions_in(fitted.item_ids, events.item_ids))
-    results = compare(fitted.scorer, fitted.learnt_events(), None, later, protocol)
+    learnt = fitted.learnt_events()
+    results = compare(fitted.scorer, learnt, None, later, protocol)
     origin = {"model": fitted.model_name, "split": "later", "held_out": held_out, "figures_of": OF_SAVED_MODEL}
-    return {**origin, **results, **evaluate_completion(fitted, events, ~sequences.is_among_first(starts))}
+    return {**origin, **results, **evaluate_completion(fitted, learnt, events, ~sequences.is_among_first(starts))}
 
 
 def _merge_if_clear(old: Interactions, new: Interactions, append: bool | None) -> Merge | None:
@@ -102,14 +97,12 @@ def _merge_if_clear(old: Interactions, new: Interactions, append: bool | None) -
         return None
 
 
-def _as_in_training(
-    fitted: Fitted, filter_seen: bool | None, cutoffs: tuple[int, ...] | None, protocol: Protocol
-) -> dict[str, Any]:
+def _as_in_training(fitted: Fitted, asked: Asked) -> dict[str, Any]:
     """Nothing of the log is left to hold out. The run took its metrics before that was so."""
     run = fitted.metrics
-    has_other_lists = filter_seen not in (None, run["filter_seen"]) or protocol.max_repeats is not None
-    has_more_users = protocol.all_users and run.get("sampled_from")
-    if has_other_lists or has_more_users or not set(cutoffs or ()) <= set(run["cutoffs"]):
+    has_other_lists = asked.filter_seen not in (None, run["filter_seen"]) or asked.max_repeats is not None
+    has_more_users = asked.all_users and run.get("sampled_from")
+    if has_other_lists or has_more_users or not set(asked.cutoffs or ()) <= set(run["cutoffs"]):
         raise InputError(
             "The model has learnt all of this log, so it cannot be evaluated on it anew. Use later events, or train "
             "with the cutoffs that you want, and with --set seen=keep, seen=remove or all_users=true."
@@ -130,7 +123,7 @@ def _evaluate_split(fitted: Fitted, split: Split, protocol: Protocol) -> dict[st
     held_out = split.held_out
     if skipped := len(split.valid) + len(split.test) - len(valid) - len(test):
         held_out += f" {skipped:,} validation and test cases are left out, because the model has learnt their events."
-    results = compare(fitted.scorer, split.train_events(), valid, test, protocol)
+    results = compare(fitted.scorer, split.train_events, valid, test, protocol)
     return {
         "model": fitted.model_name,
         "split": split.kind,

@@ -15,7 +15,7 @@ EXAMPLES, SHOWN_ITEMS = 4, 5
 
 def render_report(fitted: Fitted) -> str:
     metrics, curve = fitted.metrics, fitted.metrics["curve"]
-    curves = {"loss": "Training loss", "recall": "Validation recall@20 of the network alone"} if curve else {}
+    curves = {"loss": "Training loss", "recall": "Validation recall@20"} if curve else {}
     template = files(__package__).joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         metrics=metrics,

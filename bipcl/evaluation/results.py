@@ -15,7 +15,10 @@ from .metrics import Metrics, PerUser, evaluate, paired_half_width
 WALK_USERS = 5000
 """The walk ranks for a sample of no more than this."""
 SCORES, LEAST_SAMPLE = 300_000_000, 5000
-"""Metrics are for a sample of the users if all of them would take more scores than this. It has at least so many."""
+"""The test is on a sample of the users if all of them would take more scores than this. It has at least so many.
+
+Validation's figures decide nothing by then, so they are always for the least sample.
+"""
 
 
 class Verdict(TypedDict):
@@ -77,8 +80,8 @@ def compare(
         return evaluate(ranker, holdout, scorer.model.n_items, filter_seen, protocol.cutoffs)
 
     whole = {name: part for name, part in {"valid": valid, "test": test}.items() if part}
-    most_users = max(SCORES // scorer.model.n_items, LEAST_SAMPLE)
-    parts = whole if protocol.all_users else {name: part.sample(most_users) for name, part in whole.items()}
+    most_users = {"valid": LEAST_SAMPLE, "test": max(SCORES // scorer.model.n_items, LEAST_SAMPLE)}
+    parts = whole if protocol.all_users else {name: part.sample(most_users[name]) for name, part in whole.items()}
     baselines = _baselines(train, protocol) if parts else {}
     results = Results(
         filter_seen=protocol.filter_seen,

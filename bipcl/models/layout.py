@@ -6,6 +6,7 @@ can be replayed as a CUDA graph. The padded grid serves a single history, and ON
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,12 @@ def _rounded_up(count: float) -> int:
     return math.ceil(count / ROUNDING) * ROUNDING
 
 
+def _attend_in_rows(qkv: Tensor, length: int, mask: Tensor | None, causal: bool = False) -> Tensor:
+    queries, keys, values = (x.transpose(1, 2) for x in qkv.unflatten(0, (-1, length)).unbind(2))
+    mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+    return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
 class Layout(ABC):
     present: Tensor
     """[B, T]: the places that have a token."""
@@ -96,10 +103,8 @@ class Padded(Layout):
         return values.unflatten(0, self.present.shape)
 
     def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
-        queries, keys, values = (x.transpose(1, 2) for x in qkv.unflatten(0, self.present.shape).unbind(2))
         mask = None if causal else self.present[:, None, None, :]  # Padding comes last, so no causal query sees it.
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-        return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+        return _attend_in_rows(qkv, self.present.shape[1], mask, causal)
 
     def pool(self, states: Tensor, weights: Tensor) -> Tensor:
         return (states.unflatten(0, weights.shape) * weights[:, :, None].to(states.dtype)).sum(1)
@@ -154,8 +159,20 @@ class WindowLayout:
         """As in `Layout`, each token's place in its history."""
 
     def attend(self, qkv: Tensor, causal: bool = False) -> Tensor:
-        q, k, v = qkv.unbind(1)
-        return bk.ragged_attention(q, k, v, self.offsets, self.max_length, causal=causal).flatten(1)
+        if not causal or self._row_masks is None:
+            q, k, v = qkv.unbind(1)
+            return bk.ragged_attention(q, k, v, self.offsets, self.max_length, causal=causal).flatten(1)
+        wide = qkv.to(torch.promote_types(qkv.dtype, torch.float32))  # In bf16, torch's backward pass is far slower.
+        return _attend_in_rows(wide, self.max_length, self._row_masks.to(wide.dtype)).to(qkv.dtype)
+
+    @cached_property
+    def _row_masks(self) -> Tensor | None:
+        """On a CPU, windows that lie within rows of `max_length` tokens attend in one call, under these masks."""
+        length, tokens = self.max_length, self.places + self.firsts
+        if needs_static_shapes(tokens) or len(tokens) % length or (self.places > tokens % length).any():
+            return None
+        owners = self.owners.view(-1, length)
+        return torch.where((owners[:, :, None] == owners[:, None]).tril(), 0.0, -math.inf)[:, None]
 
     def running_mean(self, states: Tensor) -> Tensor:
         """[n, d]: the mean of each token's state and the earlier ones of its window."""
@@ -173,6 +190,11 @@ def distinct_items(items: Tensor, n_items: int) -> tuple[Tensor, Tensor]:
         # The slots of repeats go unused. They get arbitrary rows, so that no hub is computed many times.
         return torch.where(is_first, flat, places % n_items), slots.view_as(items)
     return flat[is_first], (is_first.cumsum(0) - 1).index_select(0, slots).view_as(items)
+
+
+def rows_in_use(first_slots: Tensor) -> int:
+    """How many of the rows of `distinct_items` it takes to serve the first few of its slots."""
+    return len(first_slots) if needs_static_shapes(first_slots) else int(first_slots.max()) + 1
 
 
 def first_places(items: Tensor, n_items: int) -> Tensor:

@@ -88,7 +88,7 @@ class BonusFit:
         return self.scorer.with_weights(self._fit(even, self.valid, spread), self.alone)
 
     def likeliest(self, valid: Holdout, has_network: bool) -> Candidates:
-        """Nearly the lists that `finished` would give, for the cost of one ranking: only the network's weight is fitted."""
+        """Nearly the lists of `finished`, for the cost of one ranking: only the network's own weight is fitted."""
         if not has_network:
             return find_candidates(self.scorer.counts_alone(), valid, self.filter_seen)
         even, spread = self._even_blend()
@@ -101,7 +101,7 @@ class BonusFit:
         return found._replace(scores=(features @ weights).where(is_item, -torch.inf))
 
     def _even_blend(self) -> tuple[Scorer, float]:
-        """A scorer in which one standard deviation of the dot product is one logit of the counts, and that deviation."""
+        """A scorer in which the dot product's standard deviation is one logit of the counts, and that deviation."""
         spread = _spread(self.scorer, self.valid)
         return self.scorer.with_weights(_scaled(self.alone, spread), self.alone), spread
 

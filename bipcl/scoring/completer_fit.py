@@ -36,7 +36,7 @@ class Measure(NamedTuple):
 
 def fit_completer(scorer: Scorer, split: Split) -> tuple[Scorer, Completer]:
     """Returns `scorer` with weights for short histories, which the same cases teach, and the completer."""
-    train = split.train_events()
+    train = split.train_events
     by_baskets = scorer.model.settings.baskets and has_baskets(train)
     pages, carts = completion_cases(split.events, split.is_valid_event(), by_baskets, CASES, ROUNDS).values()
     start = counted_basket_scorer(scorer, train) if by_baskets else scorer

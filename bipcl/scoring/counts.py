@@ -90,7 +90,9 @@ def fill_links(targets: np.ndarray, strengths: np.ndarray, links: csr_array, kin
     is_link = np.arange(targets.shape[1] - 1) < np.diff(links.indptr)[:, None]
     targets[:, 1:][is_link] = links.indices
     for kind, values in enumerate(kinds):
-        strengths[:, kind, 1:][is_link] = torch.from_numpy(values).half().numpy()  # NumPy's own cast is ten times slower.
+        strengths[:, kind, 1:][is_link] = (
+            torch.from_numpy(values).half().numpy()
+        )  # NumPy's own cast is ten times slower.
 
 
 def count_popularities(train: Interactions) -> np.ndarray:

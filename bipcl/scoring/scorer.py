@@ -12,6 +12,7 @@ import bipcl_kernels as bk
 
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
+from ..progress import tracked
 from .baselines import PopularRanker
 from .bonus import Bonus, Weights
 from .catalogue import Catalogue
@@ -77,7 +78,7 @@ class Scorer(Ranker):
         if len(parts) == 1:
             return self._rank_chunk(histories, k, filter_seen, users)
         own_users = [None] * len(parts) if users is None else users.split([len(part) for part in parts])
-        pairs = zip(parts, own_users, strict=True)
+        pairs = tracked(zip(parts, own_users, strict=True), len(parts))
         return concatenated([self._rank_chunk(part, k, filter_seen, own) for part, own in pairs])
 
     def recent(self, histories: Sequences) -> Histories:

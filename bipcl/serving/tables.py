@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,13 +11,47 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from .. import distributed
 from ..data.arrow import is_text
+from ..data.sequences import Integers, Sequences
 from ..errors import InputError
+from ..progress import tracked
 from ..scoring.fitted import Fitted
-from ..scoring.ranker import Ranking
+from ..scoring.ranker import Ranker, Ranking
 from ..storage.files import replacing
 
 SOURCES = pd.Index(["popular", "model"])
+WRITTEN_ROWS = 1 << 19
+"""How many rows are held at a time on their way to a file."""
+
+
+class Listing(NamedTuple):
+    """One kind of list, for any histories."""
+
+    fitted: Fitted
+    ranker: Ranker
+    k: int
+    filter_seen: bool
+    key: str
+    """The name of the column that says whose list it is."""
+
+    def frame(self, names: pd.Index, histories: Sequences) -> pd.DataFrame:
+        ranking = self.ranker.rank(histories, self.k, self.filter_seen)
+        return as_frame(names, self.fitted, ranking, histories.lengths > 0, self.key)
+
+    def write(self, path: Path, names: pd.Index, histories: Sequences) -> None:
+        """Under torchrun, every process ranks its share of each part, and the first one writes."""
+
+        def frame(rows: Integers) -> pd.DataFrame:
+            ranking = self.ranker.rank_distributed(histories.take(rows), self.k, self.filter_seen)
+            return as_frame(names[rows], self.fitted, ranking, histories.lengths[rows] > 0, self.key)
+
+        parts = histories.chunks(max(1, WRITTEN_ROWS // min(self.k, len(self.fitted.item_ids))))
+        if distributed.rank == 0:
+            write_frames(path, map(frame, tracked(parts, len(parts))))
+        else:
+            for rows in parts:
+                frame(rows)
 
 
 def as_frame(

@@ -1,6 +1,7 @@
 """The folder of a run: who may write to it, and its checkpoint. With several processes, only rank 0 touches it."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +42,17 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder for this run. Whatever forbids that shows now, not after training."""
-        with locked(self.path, CLAIM_PATIENCE) if distributed.rank == 0 else contextlib.nullcontext():
-            if distributed.rank == 0:
-                self._refuse_if_occupied()
+        if distributed.rank:
             yield
+            return
+        is_new = not self.path.exists()
+        with locked(self.path, CLAIM_PATIENCE):
+            self._refuse_if_occupied()
+            try:
+                yield
+            finally:
+                if is_new and {path.name for path in self.path.iterdir()} <= {LOCK}:  # The run was refused.
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     def checkpoint_to_resume(self) -> Checkpoint | None:
         return distributed.from_rank_0(lambda: self._read() if self.resume and self._has_checkpoint() else None)

@@ -35,7 +35,7 @@ class BatchSampler:
         starts, stops = self.bounds[user_draw % len(self.bounds)].unbind(1)
         cuts = starts + 1 + cut_draw % (stops - starts - 1)
         targets = self.items[cuts + target_draw % (stops - cuts).clamp(max=s.horizon)].long()
-        negatives = draw_negatives(self.n_items, s, self.device)
+        negatives = distributed.broadcast(below(self.n_items, count_negatives(s), device=self.device))
         return Batch(Histories.ending_at(self.items, starts, cuts, s.max_history), targets, negatives)
 
 
@@ -46,9 +46,8 @@ def check_batches(train: Sequences, settings: Settings) -> None:
         raise InputError(f"batch_size ({settings.batch_size}) must be a multiple of the {processes} processes.")
 
 
-def draw_negatives(n_items: int, settings: Settings, device: torch.device) -> Tensor:
-    """Uniformly, and the same in all processes."""
-    return distributed.broadcast(below(n_items, math.ceil(settings.negatives * settings.batch_size), device=device))
+def count_negatives(settings: Settings) -> int:
+    return math.ceil(settings.negatives * settings.batch_size)
 
 
 def below(limit: int, *shape: int, device: torch.device) -> Tensor:

@@ -16,6 +16,9 @@ from ..scoring.scorer import Scorer
 from .recipe import Recipe
 from .trainer import Trainer
 
+UNTRAINED_SCALE = 0.01
+"""Fresh rows that no step will train are shrunk, so that a new item lies where its neighbours in the graph put it."""
+
 
 def catch_up(
     recipe: Recipe, old: Fitted, events: Interactions, steps: int, title: str, show_progress: bool
@@ -23,7 +26,8 @@ def catch_up(
     """On all of `events`, from the old weights. Returns the model, with its old metrics, and this run's description."""
     events = events.in_catalogue(catalogue_of(events.sequences, events.item_ids))
     with recipe.seeded():
-        trainer = Trainer(heir_of(old, recipe, events.item_ids), events.sequences, show_progress)
+        model = heir_of(old, recipe, events.item_ids, fresh_scale=1.0 if steps else UNTRAINED_SCALE)
+        trainer = Trainer(model, events.sequences, show_progress)
         trainer.run_for(steps, title)
     fitted = recounted(old, trainer.average, events)
     return fitted, describe_run(recipe, trainer, fitted.scorer)
@@ -53,13 +57,13 @@ def describe_data(events: Interactions) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def heir_of(old: Fitted, recipe: Recipe, item_ids: pd.Index) -> Model:
+def heir_of(old: Fitted, recipe: Recipe, item_ids: pd.Index, fresh_scale: float = 1.0) -> Model:
     """A network for another catalogue, with the old weights. New items get fresh rows, which the graph soon places."""
     model = recipe.new_model(old.settings, len(item_ids))
     rows = torch.as_tensor(positions_in(old.item_ids, item_ids), device=model.item_vectors.device)
     for (name, weight), previous in zip(model.named_parameters(), old.scorer.model.parameters(), strict=True):
         if name in model.item_weights:
-            weight[rows >= 0] = previous[rows[rows >= 0]]
+            weight.mul_(fresh_scale)[rows >= 0] = previous[rows[rows >= 0]]
         else:
             weight.copy_(previous)
     return model

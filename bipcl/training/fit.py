@@ -3,12 +3,10 @@
 import dataclasses
 from typing import Any
 
-from ..data.holdout import Holdout
 from ..data.ids import positions_in
 from ..data.interactions import Interactions
 from ..data.split import Split
 from ..evaluation.completion import evaluate_completion
-from ..evaluation.metrics import watched_recall
 from ..evaluation.protocol import OF_SAVED_MODEL
 from ..evaluation.results import Protocol, compare
 from ..progress import Phases
@@ -16,16 +14,13 @@ from ..scoring.bonus_fit import BonusFit, counted_scorer
 from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
-from ..settings import Settings
 from ..storage.run_folder import RunFolder
 from .catch_up import catch_up, describe_data, describe_run, share_of_training
 from .plan import Plan, plan_run
 from .recipe import Recipe
 from .recorder import Recorder, recording
 from .trainer import Trainer
-
-VALIDATION_USERS, VALIDATION_EVENTS = 5000, 400_000
-"""Early stopping looks at no more users, and encodes no more events, than this."""
+from .watch import Watch, choose_filter
 
 OF_MODEL_BEFORE_REFIT = (
     "These figures belong to the model before it learnt the test's events. The saved model has learnt those too."
@@ -59,26 +54,29 @@ def fit(
 
 
 def _train(plan: Plan, recorder: Recorder | None, phases: Phases) -> tuple[Scorer, dict[str, Any]]:
-    """Until the network's recall on validation stalls. Returns the best scorer, and a description of the run."""
-    split, valid = plan.split, _watched_users(plan)
-    filter_choices = [False] if split.keeps_seen(plan.settings.seen) else _filter_choices(plan.settings, valid)
+    """Until the lists on validation stop improving. Returns the best scorer, and a description of the run."""
+    split = plan.split
 
     def validate() -> float:
         with phases.timed("validation", has_own_bar=True):
-            return max(watched_recall(scorer.network_alone(), valid, filter_seen) for filter_seen in filter_choices)
+            return watch.recall()
 
     with plan.recipe.seeded():
         with phases.timed("graph"):
             model = plan.recipe.new_model(plan.settings, len(split.events.item_ids))
             trainer = Trainer(model, split.train, phases.show_progress)
         with phases.timed("counts"):
-            scorer = counted_scorer(trainer.average, split.train_events())
+            scorer = counted_scorer(trainer.average, split.train_events)
+        with phases.timed("bonus"):
+            bonus_fit = BonusFit(scorer, split.valid) if scorer.bonus else None
+            watch = Watch(plan, scorer, bonus_fit)
+            trainer.progress.gain_recall = watch.recall_without_network()
         with phases.timed("steps", has_own_bar=True):
             if recorder:
                 recorder.start(trainer)
             trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
         with phases.timed("bonus"):
-            scorer = BonusFit(scorer, split.valid).finished() if scorer.bonus else scorer
+            scorer = bonus_fit.finished() if bonus_fit else scorer
     prepare_seconds = phases.seconds["graph"] + phases.seconds["counts"]
     return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
 
@@ -89,8 +87,8 @@ def _validated(plan: Plan, scorer: Scorer, run: dict[str, Any], phases: Phases) 
     with phases.timed("completion"):
         scorer, completer = fit_completer(scorer, split)
     with phases.timed("validation"):
-        filter_seen = _choose_filter(scorer, plan.settings, _watched_users(plan))
-        results = compare(scorer, split.train_events(), split.valid, None, _protocol(plan, filter_seen))
+        filter_seen = choose_filter(plan, scorer)
+        results = compare(scorer, split.train_events, split.valid, None, _protocol(plan, filter_seen))
     origin = {"split": split.kind, "held_out": split.held_out}
     return Fitted(
         model_name=recipe.model_name,
@@ -109,16 +107,20 @@ def _tested(plan: Plan, fitted: Fitted) -> Fitted:
     """With the metrics on the test. The baselines count the events that the model has learnt."""
     split = plan.log_split
     test = split.test.recoded(positions_in(fitted.item_ids, split.events.item_ids))
-    results = compare(fitted.scorer, fitted.learnt_events(), None, test, _protocol(plan, fitted.filter_seen))
+    learnt = fitted.learnt_events()
+    results = compare(fitted.scorer, learnt, None, test, _protocol(plan, fitted.filter_seen))
     baselines = {name: fitted.metrics["baselines"][name] | parts for name, parts in results["baselines"].items()}
-    completion = evaluate_completion(fitted, split.events, split.is_test_event())
+    completion = evaluate_completion(fitted, learnt, split.events, split.is_test_event())
     return dataclasses.replace(fitted, metrics={**fitted.metrics, **results, "baselines": baselines, **completion})
 
 
 def _refitted(plan: Plan, fitted: Fitted, events: Interactions, title: str, phases: Phases) -> Fitted:
-    """After a short training on `events`, which include those that it has learnt."""
+    """After a short training on `events`, which include those that it has learnt.
+
+    A network that added nothing to the lists on validation is not trained on.
+    """
     unlearnt_share = (len(events) - fitted.learnt_counts.sum()) / len(plan.log_split.events)
-    steps = share_of_training(fitted, min(max(2 * unlearnt_share, 0.1), 0.5))
+    steps = share_of_training(fitted, min(max(2 * unlearnt_share, 0.1), 0.5)) if fitted.metrics["gain_step"] else 0
     with phases.timed("refit", has_own_bar=True):
         fitted, run = catch_up(plan.recipe, fitted, events, steps, title, phases.show_progress)
     refit_steps = fitted.metrics.get("refit_steps", 0) + run["steps"]
@@ -132,21 +134,3 @@ def _protocol(plan: Plan, filter_seen: bool) -> Protocol:
         forbids_seen=plan.settings.seen == "remove",
         all_users=plan.settings.all_users,
     )
-
-
-def _watched_users(plan: Plan) -> Holdout:
-    mean_events = plan.split.valid.histories.lengths.clip(1, plan.settings.max_history).mean()
-    return plan.split.valid.sample(min(VALIDATION_USERS, int(VALIDATION_EVENTS / mean_events)))
-
-
-def _choose_filter(scorer: Scorer, settings: Settings, valid: Holdout) -> bool:
-    """Whether recommendations will leave out seen items by default."""
-    choices = _filter_choices(settings, valid)
-    return choices[0] if len(choices) == 1 else max(choices, key=lambda choice: watched_recall(scorer, valid, choice))
-
-
-def _filter_choices(settings: Settings, valid: Holdout) -> list[bool]:
-    """Removing seen items can only hurt where people come back to them."""
-    if settings.seen != "auto":
-        return [settings.seen == "remove"]
-    return [True, False] if valid.repeat_share() else [True]

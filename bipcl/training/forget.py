@@ -1,10 +1,10 @@
 """Erases users and items from a fitted model."""
 
 import dataclasses
+import warnings
 from collections.abc import Hashable
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 
@@ -14,7 +14,7 @@ from ..data.merging import item_hashes, user_hashes
 from ..data.sequences import Integers
 from ..data.split import catalogue_of
 from ..errors import InputError
-from ..scoring.fitted import Fitted
+from ..scoring.fitted import Fitted, some_ids
 from .catch_up import describe_data, heir_of, recounted
 from .recipe import Recipe
 
@@ -28,14 +28,16 @@ WHAT_REMAINS = (
 
 def forget(recipe: Recipe, old: Fitted, users: Ids, items: Ids) -> Fitted:
     """The graph and the counts are built anew from the remaining events. The weights stay, but for erased rows."""
-    stays = _stays(old.events, users, items)
+    held = old.events.whole or old.events
+    held_stays = _stays(held, users, items, warns=True)
+    stays = held_stays if held is old.events else _stays(old.events, users, items, warns=False)
     sequences = old.events.sequences
     is_learnt = sequences.is_among_first(old.learnt_counts)
     if not (stays & is_learnt).any():
         raise InputError("That would erase every event that the model has learnt. Delete its folder instead.")
     events = old.events.part(stays)
     if whole := old.events.whole:
-        events = dataclasses.replace(events, whole=whole.part(_stays(whole, users, items)))
+        events = dataclasses.replace(events, whole=whole.part(held_stays))
     learnt_counts = sequences.keep(stays & is_learnt).lengths[sequences.keep(stays).lengths > 0]
 
     learnt = events.first(learnt_counts)
@@ -58,17 +60,15 @@ def forget(recipe: Recipe, old: Fitted, users: Ids, items: Ids) -> Fitted:
     )
 
 
-def unknown_ids(known: pd.Index, ids: Ids) -> Ids:
-    return [value for value, at in zip(ids, IdMap(known).positions(ids), strict=True) if at < 0]
-
-
-def _stays(events: Interactions, users: Ids, items: Ids) -> NDArray[np.bool_]:
-    is_user_erased, is_item_erased = _is_among(events.user_ids, users), _is_among(events.item_ids, items)
-    return ~is_user_erased[events.sequences.owners()] & ~is_item_erased[events.sequences.items]
-
-
-def _is_among(known: pd.Index, ids: Ids) -> NDArray[np.bool_]:
-    return np.isin(np.arange(len(known)), IdMap(known).positions(ids))
+def _stays(events: Interactions, users: Ids, items: Ids, warns: bool) -> NDArray[np.bool_]:
+    """For each event. With `warns`, an id that the log lacks gives a warning."""
+    is_erased = {}
+    for kind, known, ids in (("users", events.user_ids, users), ("items", events.item_ids, items)):
+        codes = IdMap(known).positions(ids)
+        if warns and (unknown := [value for value, code in zip(ids, codes, strict=True) if code < 0]):
+            warnings.warn(f"The model holds no events of these {kind}: {some_ids(unknown)}.", stacklevel=4)
+        is_erased[kind] = np.isin(np.arange(len(known)), codes)
+    return ~is_erased["users"][events.sequences.owners()] & ~is_erased["items"][events.sequences.items]
 
 
 def _pairs_of_others(old: Fitted, users: Ids, items: Ids) -> Integers:

@@ -19,5 +19,5 @@ def with_completer(fitted: Fitted) -> Fitted:
         split = split_log(learnt, "auto", fitted.settings.baskets)
     except InputError:  # The log is too small to hold anything out.
         return dataclasses.replace(fitted, completer=Completer(scorer, scorer))
-    _, completer = fit_completer(counted_scorer(scorer.model, split.train_events()), split)
+    _, completer = fit_completer(counted_scorer(scorer.model, split.train_events), split)
     return dataclasses.replace(fitted, completer=completer.recounted(scorer, learnt))

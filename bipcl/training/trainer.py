@@ -41,9 +41,12 @@ class Progress:
     best_recall: float = -1.0
     gain_step: int = 0
     gain_recall: float = -1.0
-    """The last validation that was a clear gain, by `least_gain`. Patience counts from there."""
+    """The last validation that was a clear gain, by `least_gain`. Patience counts from there.
+
+    At step 0 stands the recall without the network, so `gain_step` stays 0 while the network adds nothing.
+    """
     curve: list[dict[str, float]] = field(default_factory=list)
-    """One entry for each validation: step, seconds and validation_seconds so far, loss, and the network's recall."""
+    """One entry for each validation: step, seconds and validation_seconds so far, loss, and the lists' recall."""
 
 
 class Trainer:
@@ -78,7 +81,7 @@ class Trainer:
                 progress.validation_seconds += time.perf_counter() - trained
                 progress.train_seconds += time.perf_counter() - started
                 self._record(loss, recall)
-                status = f"loss {loss:.4g}, network's valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
+                status = f"loss {loss:.4g}, valid recall@20 {recall:.4f} (best {progress.best_recall:.4f})"
                 bar.report(self._last_step(), status)
                 after_validation(self)
         for average, best in zip(self.averages, self.best, strict=True):
@@ -88,8 +91,9 @@ class Trainer:
     def run_for(self, steps: int, title: str) -> None:
         """A fixed number of steps, without validation."""
         started = time.perf_counter()
-        with self._bar(title, steps) as bar:
-            self._train(steps, bar)
+        if steps:
+            with self._bar(title, steps) as bar:
+                self._train(steps, bar)
         self.average.refresh()
         self.progress.train_seconds = time.perf_counter() - started
 

@@ -8,7 +8,7 @@ from ..data.interactions import Interactions
 from ..data.merging import Changes, Merge, merge, pair_hashes
 from ..data.sequences import Integers, occurrences
 from ..data.update_checks import check_newer_log
-from ..evaluation.protocol import evaluate_later, protocol_of
+from ..evaluation.protocol import Asked, evaluate_later
 from ..scoring.fitted import Fitted
 from .catch_up import catch_up, describe_data, share_of_training
 from .late_completer import with_completer
@@ -42,7 +42,7 @@ def update(
         return dataclasses.replace(old, events=events, learnt_counts=events.sequences.lengths, metrics=metrics)
 
     check_memory(type(old.scorer.model), old.settings, merged.events, recipe.device)
-    protocol = protocol_of(old)
+    protocol = Asked().protocol_for(old)
     results = evaluate_later(old, merged, protocol) or {
         "filter_seen": protocol.filter_seen,
         "cutoffs": list(protocol.cutoffs),

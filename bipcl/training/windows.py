@@ -9,7 +9,7 @@ from ..data.sequences import Sequences
 from ..models import layout
 from ..models.base import Windows
 from ..settings import Settings
-from .batches import below, check_batches, draw_negatives
+from .batches import below, check_batches, count_negatives
 
 
 class WindowSampler:
@@ -33,6 +33,7 @@ class WindowSampler:
         self.tokens = torch.arange(settings.batch_size // distributed.world_size, device=device)
         self.rows, self.columns = self.tokens // settings.max_history, self.tokens % settings.max_history
         self.n_rows = -(-len(self.tokens) // settings.max_history)
+        self.negative_starts = torch.arange(count_negatives(settings), device=device) * n_items
 
     def __call__(self) -> Windows:
         row_starts = below(len(self.ring), self.n_rows, device=self.device)
@@ -44,8 +45,16 @@ class WindowSampler:
             items=self.items[places].long(),
             offsets=self._offsets(begins_window),
             targets=targets.long(),
-            negatives=draw_negatives(self.n_items, self.settings, self.device),
+            negatives=self._negatives(),
         )
+
+    def _negatives(self) -> Tensor:
+        """One from each of as many equal parts of the catalogue, whose order is random. All processes share them.
+
+        Every item is as likely as with independent draws, but hardly any is wasted on a repeat.
+        """
+        count = len(self.negative_starts)
+        return distributed.broadcast((self.negative_starts + below(self.n_items, count, device=self.device)) // count)
 
     def _offsets(self, begins_window: Tensor) -> Tensor:
         """With static shapes, there is room for each token to be a window. The spare ones are empty."""

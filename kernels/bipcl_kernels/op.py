@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import compat
-from .precision import autocast_inputs, in_autocast, widened, without_autocast
+from .precision import autocast_inputs, in_autocast, sum_dtype, widened, without_autocast
 
 MAX_PLANS = 1024
 """An op forgets its plans when it has this many. Compiled kernels are kept."""
@@ -98,6 +98,12 @@ class Op(ABC):
     @abstractmethod
     def formula(self, inputs: Any, options: Any) -> tuple[Tensor, ...]:
         """The outputs, by the op's reference."""
+
+    def wide_formula(self, like: Any, options: Any) -> Callable[[Any], Tensor]:
+        """The formula's first output in fp32 or wider, for inputs like these."""
+        if {x.dtype for x in like if x is not None and x.is_floating_point()} == {sum_dtype(like[0])}:
+            return lambda inputs: self.formula(inputs, options)[0]
+        return lambda inputs: self.formula(widened(inputs), options)[0]
 
     def __call__(self, inputs: Any, options: Any) -> Any:
         """Returns the output, or a tuple if there are several."""

@@ -49,6 +49,12 @@ def if_given(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_optional(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    """From a pointer that may be null. It gives `other` then, and outside the mask."""
+    return tl.load(base + offsets, if_given(base, mask), other=other)
+
+
+@triton.jit
 def load_tile(base: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tensor:
     """base[rows, cols] of a row-major matrix that is `width` wide; zero outside it."""
     mask = row_mask[:, None] & (cols < width)[None, :]

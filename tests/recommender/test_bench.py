@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bipcl.data.graph import cooccurrence_graph
+from bipcl.models import layout
 from bipcl.models.bipcl.reference import PlainBipcl
 from bipcl.tools.bench import cases, steps
 from bipcl.tools.bench.logs import Size, generate_log, generate_split
@@ -20,7 +21,7 @@ from bipcl.tools.bench.tables import op_cells, step_cells
 from bipcl.training.capture import CaptureCheck
 from bipcl.training.step import Step
 from bipcl_kernels import CsrGraph
-from tests.recommender.test_bipcl_model import SPLIT, assert_trains_like_the_paper, make_model
+from tests.recommender.test_bipcl_model import CAUSAL, SPLIT, assert_trains_like_the_paper, make_model
 
 CPU = torch.device("cpu")
 
@@ -66,19 +67,21 @@ def test_generated_log_has_the_size_the_skew_and_structure():
     assert cooccurrence_graph(events.sequences, 20_000, 2).nnz < 0.9 * cooccurrence_graph(shuffled, 20_000, 2).nnz
 
 
-@pytest.mark.parametrize("model", ["bipcl", "dsie"])
-def test_step_benchmark(monkeypatch, model):
+@pytest.mark.parametrize(("model", "preset"), [("bipcl", "default"), ("bipcl", "paper"), ("dsie", "paper")])
+def test_step_benchmark(monkeypatch, model, preset):
     monkeypatch.setattr(steps, "_warmed", lambda step, least: step)
     monkeypatch.setattr(steps.MODELS[model], "preset", lambda name, n_items: {"batch_size": 8, "dim": 16})
-    row = steps.bench_step(model, "tiny", generate_split(Size(100, 60, 900)), CPU, seconds=0.01)
+    row = steps.bench_step(model, preset, "tiny", generate_split(Size(100, 60, 900)), CPU, seconds=0.01)
     assert row["step_ms"].keys() == {"bipcl", "bipcl float32", "plain"}
     assert step_cells(row)["against the strongest"] == "not raced"
     row["step_ms"] = {"bipcl": 2, "bipcl float32": 1, "plain": 20, "plain captured": 9, "plain compiled": 7}
     assert (step_cells(row)["against the strongest"], step_cells(row)["against eager"]) == ("3.5×", "10.0×")
 
 
-def test_the_rival_that_can_be_captured_is_the_plain_model_and_reads_nothing():
-    plain, static = make_model(PlainBipcl), make_model(StaticPlainBipcl)
+@pytest.mark.parametrize("settings", [{}, CAUSAL], ids=["paper", "causal"])
+def test_the_rival_that_can_be_captured_is_the_plain_model_and_reads_nothing(settings, monkeypatch):
+    monkeypatch.setattr(layout, "needs_static_shapes", lambda x: True)
+    plain, static = make_model(PlainBipcl, **settings), make_model(StaticPlainBipcl, **settings)
     assert_trains_like_the_paper(static, plain.double(), 1e-4)
     step = Step(static, SPLIT.train)
     with CaptureCheck(CPU) as check:

@@ -70,8 +70,9 @@ def assert_trains_like_the_paper(fast, plain, limit, steps=1):
         {"norm": "post"},
         CAUSAL,
         CAUSAL | {"pooling": False, "norm": "post", "contrast_batch": 32, "max_history": 40, "edges": 0},
+        CAUSAL | {"contrast_batch": 16, "max_history": 8},
     ],
-    ids=["paper", "cosine", "no contrast", "post-norm", "causal", "causal and long"],
+    ids=["paper", "cosine", "no contrast", "post-norm", "causal", "causal and long", "causal in whole rows"],
 )
 def test_loss_and_gradients_equal_the_papers(monkeypatch, static, settings):
     monkeypatch.setattr(layout, "needs_static_shapes", lambda x: static)

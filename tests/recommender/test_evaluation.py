@@ -91,7 +91,7 @@ def test_walk_follows_the_graph():
 
 def test_metrics_do_not_depend_on_chunk_sizes(trained, folder, monkeypatch):
     monkeypatch.setattr(scorer, "ENCODED_PLACES", 20)
-    monkeypatch.setattr(scorer, "RANKED_PLACES", 50)
+    monkeypatch.setattr(scorer, "MOST_RANKED_TERMS", 5000)
     monkeypatch.setattr(fallback, "STRIP_QUERIES", 3)
     monkeypatch.setattr(fallback, "BLOCK_SCORES", 0)
     assert trained.evaluate(folder)["test"] == trained.metrics["test"]

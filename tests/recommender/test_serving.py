@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from bipcl import InputError, Interactions, Recommender
-from bipcl import recommender as recommender_module
 from bipcl.models.base import Histories
 from bipcl.scoring.scorer import Scorer
+from bipcl.serving import tables
 from tests.support.logs import TINY, as_events, repeating_walks, ring_walks
 
 
@@ -88,7 +88,7 @@ def test_intent_parts_sum_to_what_the_fusion_adds(trained):
 
 @pytest.mark.parametrize(("name", "read"), [("all.parquet", pd.read_parquet), ("all.csv", pd.read_csv)])
 def test_all_users_to_a_file_in_chunks(trained, tmp_path, monkeypatch, name, read):
-    monkeypatch.setattr(recommender_module, "WRITTEN_ROWS", 21)
+    monkeypatch.setattr(tables, "WRITTEN_ROWS", 21)
     trained.write_recommendations(tmp_path / name, k=3)
     expected = trained.recommend(trained.fitted.events.user_ids, k=3)
     pd.testing.assert_frame_equal(read(tmp_path / name), expected, check_dtype=False, atol=1e-5)
@@ -117,7 +117,8 @@ def test_export_agrees_with_onnxruntime_and_faiss(folder, tmp_path, links):
             np.testing.assert_allclose(scores[best], ours.score, atol=1e-4)
 
 
-def test_ids_stay_text_in_the_report_and_in_a_spreadsheet(tmp_path):
+def test_ids_stay_text_in_the_report_and_in_a_spreadsheet(tmp_path, monkeypatch):
+    monkeypatch.setattr("bipcl.evaluation.report.SHOWN_ITEMS", 7)
     ids = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "<script>alert(1)</script>", "{{ 7 * 7 }}", "-5", "007"]
     events = as_events({"<b>u</b>": ids, "=v": ids[::-1]})
     recommender = Recommender(**TINY, max_steps=2).fit(events, out=tmp_path, progress=False)
@@ -125,12 +126,7 @@ def test_ids_stay_text_in_the_report_and_in_a_spreadsheet(tmp_path):
     tags, texts, parser = set(), set(), html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = (lambda tag, _: tags.add(tag)), texts.add
     parser.feed((tmp_path / "report.html").read_text())
-    assert (
-        set(ids[:7]) <= texts
-        and "<b>u</b>" not in texts
-        and "svg" in tags
-        and not tags & {"script", "b", "link", "img"}
-    )
+    assert set(ids) <= texts and "<b>u</b>" not in texts and "svg" in tags and not tags & {"script", "b", "link", "img"}
 
     recommender.write_recommendations(tmp_path / "out.csv", filter_seen=False)
     written = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))

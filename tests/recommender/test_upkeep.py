@@ -45,7 +45,7 @@ def early():
 def model(early):
     """Updates and erasures replace a recommender's model, so a shallow copy keeps the original."""
     copy = Recommender(**TINY, max_steps=10)
-    copy._fitted = early.fitted
+    copy._serve(early.fitted)
     return copy
 
 

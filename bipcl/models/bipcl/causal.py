@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base import Histories, Windows
-from ..layout import Layout, LengthStatistics, WindowLayout, distinct_items, lay_out
+from ..layout import Layout, LengthStatistics, WindowLayout, distinct_items, lay_out, rows_in_use
 from .encoder import Block, Encoded, Encoder
 from .settings import BipclSettings
 from .views import Views
@@ -18,9 +18,11 @@ class CausalBlock(Block):
     def mix(self, qkv: Tensor, layout: Layout | WindowLayout) -> Tensor:
         # A head's logits fall by its slope for each event of distance. A softmax ignores the query's own place, so the
         # slope times the key's place does the same, and fits in one coordinate of the queries and the keys.
-        qkv[:, 0, :, 0] = self.log_slopes.exp() * qkv.shape[3] ** 0.5
-        qkv[:, 1, :, 0] = layout.places[:, None]
-        return layout.attend(qkv, causal=True)
+        shape, width = (qkv.shape[0], self.heads), qkv.shape[1] // (3 * self.heads)
+        slopes, places = self.log_slopes.exp() * width**0.5, layout.places[:, None]
+        firsts = torch.arange(0, 2 * self.heads * width, width, device=qkv.device)
+        qkv.index_copy_(1, firsts, torch.cat([x.to(qkv.dtype).expand(shape) for x in (slopes, places)], dim=1))
+        return layout.attend(qkv.unflatten(1, (3, self.heads, width)), causal=True)
 
 
 class CausalEncoder(Encoder):
@@ -29,30 +31,30 @@ class CausalEncoder(Encoder):
 
     def encode_batch(self, batch: Windows, views: Views, viewed: int, lengths: LengthStatistics | None) -> Encoded:
         """The views are of the first `viewed` tokens, which see no later ones."""
-        size, structure = len(batch.items), views.structure
-        # Each distinct item's row is computed once, and a slot is a place in that table.
+        size, structure, n_scored = len(batch.items), views.structure, len(batch.targets) + len(batch.negatives)
+        # Each distinct item's row is computed once, and a slot is a place in that table. The scored items come first.
         rows, slots = distinct_items(
-            torch.cat([batch.items, batch.targets, batch.negatives]), len(structure.embeddings)
+            torch.cat([batch.targets, batch.negatives, batch.items]), len(structure.embeddings)
         )
         table = structure.rows(rows)
-        clean_tokens, clean_targets, negative_slots = slots.split([size, size, len(batch.negatives)])
-        token_slots, target_slots, offsets = [clean_tokens], [clean_targets], [batch.offsets]
+        target_slots, negative_slots, token_slots = slots.split([size, len(batch.negatives), size])
+        tokens = [table.index_select(0, token_slots)]
+        items = [table[: rows_in_use(slots[:n_scored])]]
+        item_slots, offsets = [target_slots], [batch.offsets]
         if viewed:
-            shown, view_slots = distinct_items(torch.stack([clean_tokens[:viewed], clean_targets[:viewed]]), len(rows))
-            table = torch.cat([table, *views.rows(table.index_select(0, shown), rows.index_select(0, shown))])
+            shown, view_slots = distinct_items(torch.stack([token_slots[:viewed], target_slots[:viewed]]), len(rows))
+            view_table = torch.cat(views.rows(table.index_select(0, shown), rows.index_select(0, shown)))
             for view in range(2):
-                view_tokens, view_targets = view_slots + len(rows) + view * len(shown)
-                token_slots.append(views.windows(view_tokens, batch.offsets))
-                target_slots.append(view_targets)
+                view_tokens, view_targets = view_slots + view * len(shown)
+                tokens.append(view_table.index_select(0, views.windows(view_tokens, batch.offsets)))
+                item_slots.append(view_targets + len(items[0]))
                 offsets.append(batch.offsets[1 : viewed + 1].clamp(max=viewed) + size + view * viewed)
+            items.append(view_table)
 
-        n_tokens = size + 2 * viewed
-        picked = table.index_select(0, torch.cat([*token_slots, *target_slots, negative_slots]))
-        tokens, items = picked.split([n_tokens, len(picked) - n_tokens])
-        layout = WindowLayout(torch.cat(offsets), n_tokens, self.settings.max_history)
-        states = self(tokens, layout)  # (7)
+        layout = WindowLayout(torch.cat(offsets), size + 2 * viewed, self.settings.max_history)
+        states = self(torch.cat(tokens), layout)  # (7)
         users = (states + layout.running_mean(states)) / 2 if self.settings.pooling else states  # (8)
-        return Encoded(users, items)
+        return Encoded(users, torch.cat(items), torch.cat([*item_slots, negative_slots]))
 
     def encode_histories(self, histories: Histories, structure: Tensor) -> Tensor:
         (items, present), layout = histories, lay_out(histories.present)

@@ -21,7 +21,9 @@ class Encoded(NamedTuple):
     users: Tensor
     """A pooled state for each target."""
     items: Tensor
-    """The structure row of each target, and then those of the negatives."""
+    """Structure rows."""
+    item_slots: Tensor | None
+    """For each target, and then for each negative, its place among those. None if they are in that order."""
 
 
 class Block(nn.Module):
@@ -32,10 +34,10 @@ class Block(nn.Module):
         self.feed_norm, self.widen, self.narrow = (LayerNorm(dim), Linear(dim, feed_forward), Linear(feed_forward, dim))
 
     def attend(self, x: Tensor, layout: Layout | WindowLayout) -> Tensor:
-        return self.attention_out(self.mix(self.qkv(x).unflatten(1, (3, self.heads, -1)), layout))
+        return self.attention_out(self.mix(self.qkv(x), layout))
 
     def mix(self, qkv: Tensor, layout: Layout | WindowLayout) -> Tensor:
-        return layout.attend(qkv)
+        return layout.attend(qkv.unflatten(1, (3, self.heads, -1)))
 
     def feed(self, x: Tensor, layout: Layout | WindowLayout) -> Tensor:
         return self.narrow(self.widen(x).relu_())

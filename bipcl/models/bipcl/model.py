@@ -94,19 +94,25 @@ class Bipcl(Model):
         encoded = self.encoder.encode_batch(batch, views, viewed, self.history_lengths)  # (3, 7, 8, 14)
         user_h, user_z = self._fuse(self.user_intents, encoded.users)  # (9–11)
         item_h, item_z = self._fuse(self.item_intents, encoded.items)  # (4–6)
+        user_h, item_h = self._for_scoring(user_h), self._for_scoring(item_h)  # The contrast takes cosines anyway.
+        if encoded.item_slots is not None:
+            item_h = item_h.index_select(0, encoded.item_slots)
         users, *user_views = user_h.split([size, viewed, viewed])
         targets, *target_views, negatives = item_h.split([size, viewed, viewed, len(batch.negatives)])
 
         loss = self._recommendation_loss(batch, users, targets, negatives)
         if not viewed:
             return loss
-        user_intents, target_intents = (z[size : size + 2 * viewed].chunk(2) for z in (user_z, item_z))
+        in_views = slice(size, size + 2 * viewed)
+        target_z = (
+            item_z[in_views] if encoded.item_slots is None else item_z.index_select(0, encoded.item_slots[in_views])
+        )
+        user_intents, target_intents = user_z[in_views].chunk(2), target_z.chunk(2)
         first, second = map(torch.stack, zip(user_views, user_intents, target_views, target_intents, strict=True))
         return loss + s.contrast_weight * self._contrastive_loss(first, second, batch.targets[:viewed])  # (17)
 
     def _recommendation_loss(self, batch: Batch | Windows, users: Tensor, targets: Tensor, negatives: Tensor) -> Tensor:
         """Equations 12 and 13, summed over the batch of all processes."""
-        users, targets, negatives = map(self._for_scoring, (users, targets, negatives))
         ids: dict[str, Any] = {"positive_ids": batch.targets, "negative_ids": batch.negatives}
         loss = bk.sampled_softmax(users, targets, negatives, self.settings.temperature, **ids, reduction="sum")
         return loss * distributed.world_size

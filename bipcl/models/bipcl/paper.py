@@ -31,7 +31,8 @@ class PaperEncoder(Encoder):
         layout = lay_out(present, token_capacity(present, lengths, {3: viewed, 1: len(batch.targets) - viewed}))
         picked = table.index_select(0, torch.cat([target_slots, layout.tokens(history_slots)]))
         targets, tokens = picked.split([len(target_slots), len(picked) - len(target_slots)])
-        return Encoded(users=self._encode(tokens, layout), items=torch.cat([targets, negatives]))
+        scored = torch.cat([targets, negatives])
+        return Encoded(users=self._encode(tokens, layout), items=scored, item_slots=None)
 
     def encode_histories(self, histories: Histories, structure: Tensor) -> Tensor:
         layout = lay_out(histories.present)

@@ -7,17 +7,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bipcl_kernels.intent_fusion.reference import intent_fusion
 from bipcl_kernels.precision import has_fast_bfloat16
 
 from ...data.sequences import Sequences
-from ...models.base import Batch, Model
+from ...models.base import Batch, Model, Windows
 from ...models.bipcl.reference import PlainBipcl
 from ...models.dsie.reference import PlainDsie
 from ...training.step import WARM_UP_STEPS, GraphedStep, Objective, Step
 from .sparse import hop
 
 
-class StaticPlainBipcl(PlainBipcl):
+class RowsPlainBipcl(PlainBipcl):
+    """The causal form encodes each row of windows once, under a mask. The reference encodes each position's history."""
+
+    def _users(self, structure: Tensor, batch: Batch | Windows, count: int) -> tuple[Tensor, Tensor]:
+        if not isinstance(batch, Windows):
+            return super()._users(structure, batch, count)
+        count, length = min(count, len(batch.items)), self.settings.max_history
+        tokens = (
+            torch.arange(count + -count % length, device=structure.device).view(-1, length).flip(1)
+        )  # Newest first.
+        owners = torch.searchsorted(batch.offsets, tokens, right=True)
+        is_key = (owners[:, :, None] == owners[:, None]).triu()
+        states = self._transformer(structure[batch.items[tokens % len(batch.items)]], is_key)
+        if self.settings.pooling:
+            states = states / 2 + is_key.to(states.dtype) @ states / is_key.sum(2, keepdim=True) / 2
+        return intent_fusion(states.flip(1).flatten(0, 1)[:count], *self.user_intents.parameters())
+
+
+class StaticPlainBipcl(RowsPlainBipcl):
     """With what compiling and capturing need: static shapes, and sparse products that wait for nothing."""
 
     @torch.compiler.disable  # The compiler takes no sparse tensors.
@@ -26,13 +45,13 @@ class StaticPlainBipcl(PlainBipcl):
         with torch.autocast(x.device.type, enabled=False):
             for _ in range(self.settings.hops):
                 x = hop(self.graph, x)
-        return x
+        return x if self.own_shares is None else x + self.own_shares * self.embeddings
 
     def _distinct(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         return targets, ~(targets[:, None] == targets).tril(-1).any(1)
 
 
-PLAIN_MODELS: dict[str, type[Model]] = {"bipcl": PlainBipcl, "dsie": PlainDsie}
+PLAIN_MODELS: dict[str, type[Model]] = {"bipcl": RowsPlainBipcl, "dsie": PlainDsie}
 STATIC_MODELS: dict[str, type[Model]] = {"bipcl": StaticPlainBipcl, "dsie": PlainDsie}
 
 

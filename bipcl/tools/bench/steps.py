@@ -36,11 +36,11 @@ class PlainRanker(Scorer):
 
 
 def bench_step(
-    model_name: str, name: str, split: Split, device: torch.device, seconds: float, compiled: bool = False
+    model_name: str, preset: str, name: str, split: Split, device: torch.device, seconds: float, compiled: bool = False
 ) -> dict[str, Any]:
     """Run it in a process of its own: the peak memory is the process's, read before the plain version exists."""
     n_items, fast_type = len(split.events.item_ids), MODELS[model_name]
-    settings = fast_type.settings_type.of(fast_type.preset_for("paper", LogShape.of(split.train, n_items)))
+    settings = fast_type.settings_type.of(fast_type.preset_for(preset, LogShape.of(split.train, n_items)))
     model = fast_type(n_items, settings).to(device)
     prepare_seconds = seconds_of(lambda: model.prepare(split.train), device)
     step = _warmed(make_step(model, split.train), WARM_UP_STEPS + 2)
@@ -75,6 +75,7 @@ def bench_step(
     test_seconds["plain"] = _steady_seconds(_test_of(plain, PlainRanker, split), device)
     return {
         "model": model_name,
+        "preset": preset,
         "data": name,
         "items": n_items,
         "prepare_seconds": prepare_seconds,

@@ -38,6 +38,7 @@ class Request:
     compiled: bool
     full: bool
     model: str
+    preset: str
     data: Sequence[str]
     """For the step: paths of data, or names of generated logs."""
 
@@ -108,7 +109,7 @@ def _jobs(request: Request, dtypes: list[torch.dtype]) -> list[OpJob | StepJob]:
     if request.model not in PLAIN_MODELS:
         raise unknown_name("model", request.model, PLAIN_MODELS)
     if "step" in request.names and (request.size or request.dtypes):
-        raise InputError("--size and --dtype are for ops. The step takes --data and --model.")
+        raise InputError("--size and --dtype are for ops. The step takes --data, --model and --preset.")
     if request.size and not request.names:
         raise InputError("Name an op before --size, as in: bipcl bench info_nce --size n=8192 d=256")
     jobs: list[OpJob | StepJob] = []
@@ -141,7 +142,7 @@ def _step_on(data: str, request: Request) -> Row:
         name, split = Path(data).name, load_split(data)
         split = split.in_catalogue(split.trained_items())
     seconds = 4 if request.device.type == "cpu" else 1
-    return bench_step(request.model, name, split, request.device, seconds, request.compiled)
+    return bench_step(request.model, request.preset, name, split, request.device, seconds, request.compiled)
 
 
 def _print(rows: list[Row], compiled: bool) -> None:

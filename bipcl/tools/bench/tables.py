@@ -46,7 +46,7 @@ def step_cells(row: dict[str, Any]) -> dict[str, str]:
     compiled = f"; {short(step['bipcl compiled'])} compiled" if "bipcl compiled" in step else ""
     raced_others = any(name.startswith("plain ") for name in step)
     return {
-        "model": row["model"],
+        "model": f"{row['model']}, {row['preset']} preset",
         "data": row["data"],
         "ours, ms": f"{short(step[OURS])} in {row['dtype']}, {short(step['bipcl float32'])} in float32" + compiled,
         "plain, ms": "; ".join([f"eager {short(step['plain'])}", *rivals]),

@@ -28,7 +28,7 @@ from ..cross_entropy.kernel.statistics import (
     sum_of,
 )
 from ..launch import Launch, Pointer, kernel, null
-from ..tiles import LOG2_E, if_given, is_given, load_tile, padded_size, row_options, store_tile
+from ..tiles import LOG2_E, if_given, is_given, load_optional, load_tile, padded_size, row_options, store_tile
 from ..tilings import padded_count
 from .inputs import SMALLEST_NORM, Contrast, Inputs
 
@@ -47,11 +47,6 @@ def _own_rows(
     query_slots = group * (1 + both_ways) * padded_size(n_rows) + places
     key_slots = tl.where(both_ways != 0, query_slots + padded_size(n_rows), group * n_keys + places)
     return group, has_pairs, tl.where(has_pairs, places, places - padded_size(n_positives)), query_slots, key_slots
-
-
-@triton.jit
-def _optional(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    return tl.load(base + offsets, if_given(base, mask), other=other)
 
 
 @triton.jit
@@ -122,8 +117,10 @@ def contrast_prepare(
 
     if has_pairs:
         is_valid = rows < n_positives
-        is_valid &= _optional(valid_ptr, group * valid_stride + rows, is_valid, 1) != 0
-        ids = tl.where(is_given(ids_ptr), _optional(ids_ptr, group * ids_stride + rows, is_valid, 0), rows).to(tl.int64)
+        is_valid &= load_optional(valid_ptr, group * valid_stride + rows, is_valid, 1) != 0
+        ids = tl.where(is_given(ids_ptr), load_optional(ids_ptr, group * ids_stride + rows, is_valid, 0), rows).to(
+            tl.int64
+        )
         if ids_name_items:
             is_valid &= ids != ignore_index
             tl.device_assert(~is_valid | (ids >= 0), "a positive id is below 0, and is not ignore_index")
@@ -135,16 +132,16 @@ def contrast_prepare(
             a = load_tile(a_ptr, group * n_rows + rows, is_query, features, DIM)
             a = _enter(table, query_slots, a, ids, no_bias, is_query, normalize, DIM)
             products = tl.sum(a * b, 1)
-            positive_bias = -_optional(positive_log_q_ptr, group * n_rows + rows, is_query, 0.0).to(tl.float32)
+            positive_bias = -load_optional(positive_log_q_ptr, group * n_rows + rows, is_query, 0.0).to(tl.float32)
             describe_queries(statistics_ptr, counters_ptr, n_slots, query_slots, products, positive_bias, is_query)
             if both_ways:
                 describe_queries(statistics_ptr, counters_ptr, n_slots, key_slots, products, positive_bias, is_query)
     else:
         is_key = rows < n_negatives
-        key_ids = _optional(negative_ids_ptr, group * negative_ids_stride + rows, is_key, -1).to(tl.int64)
+        key_ids = load_optional(negative_ids_ptr, group * negative_ids_stride + rows, is_key, -1).to(tl.int64)
         if ids_name_items:
             is_key &= key_ids >= 0
-        bias = -_optional(negative_log_q_ptr, group * n_negatives + rows, is_key, 0.0).to(tl.float32)
+        bias = -load_optional(negative_log_q_ptr, group * n_negatives + rows, is_key, 0.0).to(tl.float32)
         keys = load_tile(negatives_ptr, group * n_negatives + rows, is_key, features, DIM)
         _enter(table, key_slots, keys, key_ids, bias, is_key, normalize, DIM)
 
@@ -296,9 +293,6 @@ class KernelPlan(KernelLoss):
             x = getattr(inputs, name)
             return null(dtype) if x is None else Pointer(name, x.dtype)
 
-        def gradient(name: str, dtype: torch.dtype) -> Pointer:
-            return Pointer(f"grad_{name}", getattr(inputs, name).dtype) if name in needs_gradient else null(dtype)
-
         def group_stride(x: torch.Tensor | None, count: int) -> int:
             """0 if all groups share one row of values."""
             return count if x is not None and x.numel() > count else 0
@@ -316,10 +310,10 @@ class KernelPlan(KernelLoss):
             "negative_ids_ptr": given("negative_ids", torch.int64),
             "positive_log_q_ptr": given("positive_log_q", torch.float32),
             "negative_log_q_ptr": given("negative_log_q", torch.float32),
-            "grad_a_ptr": gradient("queries", dtype),
-            "grad_b_ptr": gradient("positives", dtype),
-            "grad_negatives_ptr": gradient("negatives", dtype),
-            "grad_temperature_ptr": gradient("temperature", torch.float32),
+            "grad_a_ptr": self.gradient_pointer(inputs, "queries", dtype),
+            "grad_b_ptr": self.gradient_pointer(inputs, "positives", dtype),
+            "grad_negatives_ptr": self.gradient_pointer(inputs, "negatives", dtype),
+            "grad_temperature_ptr": self.gradient_pointer(inputs, "temperature", torch.float32),
             "table_ptr": table,
             "factors_ptr": factors,
             "table_ids_ptr": ids,

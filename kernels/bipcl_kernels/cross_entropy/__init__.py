@@ -79,12 +79,6 @@ class Loss(KernelOp):
         needed = [getattr(inputs, name) for name in sorted(request.needs_gradient)]
         return [loss, *(x.new_empty(x.shape) for x in needed)]
 
-    def wide_formula(self, like: Any, options: Any) -> Callable[[Any], Tensor]:
-        """The formula in fp32 or wider, for inputs like these."""
-        if {x.dtype for x in like if x is not None and x.is_floating_point()} == {sum_dtype(like[0])}:
-            return lambda inputs: self.formula(inputs, options)[0]
-        return lambda inputs: self.formula(widened(inputs), options)[0]
-
 
 def _suits_tiles(extent: Extent, queries: Tensor, request: Request) -> bool:
     n_logits = extent.n_queries * extent.n_keys

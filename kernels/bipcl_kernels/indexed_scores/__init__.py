@@ -59,7 +59,7 @@ class IndexedScores(KernelOp):
         if kernels := trusted_kernel_plan(self, triton_row_obstacle, inputs, options, request, n_gathered > 0):
             return kernels
         if n_gathered + inputs.table.numel() <= FORMULA_ELEMENTS and not request.traced:
-            return ByAutograd(lambda inputs: self.formula(widened(inputs), options)[0])
+            return ByAutograd(self.wide_formula(inputs, options))
         return FallbackPlan(request.needs_gradient)
 
     def allocate(self, inputs: Inputs, options: Options, request: Request) -> list[Tensor]:

@@ -13,8 +13,8 @@ from .. import backends
 from ..cross_entropy.checks import valid_targets
 from ..cross_entropy.kernel import KernelLoss, Reduction, Softmax
 from ..cross_entropy.kernel.statistics import MISS, add_up, add_up_forward, describe_queries, loss_weight
-from ..launch import Launch, Pointer, kernel, null, pointers_to
-from ..tiles import LOG2_E, block_of, if_given, load_tile, row_options, store_tile
+from ..launch import Launch, kernel, null, pointers_to
+from ..tiles import LOG2_E, block_of, if_given, load_optional, load_tile, row_options, store_tile
 from ..tilings import padded_count
 from .inputs import Inputs, Options
 
@@ -56,11 +56,11 @@ def classes_prepare(
         store_tile(queries_ptr, rows, rows < n_slots, features, DIM, queries)
         tl.store(query_ids_ptr + rows, tl.where(is_valid, targets, NO_TARGET).to(tl.int32))
         products = queries.to(tl.float32) * load_tile(weight_ptr, targets, is_valid, features, DIM).to(tl.float32)
-        positive_bias = tl.load(bias_ptr + targets, if_given(bias_ptr, is_valid), other=0.0).to(tl.float32)
+        positive_bias = load_optional(bias_ptr, targets, is_valid, 0.0).to(tl.float32)
         describe_queries(statistics_ptr, counters_ptr, n_slots, rows, tl.sum(products, 1), positive_bias, is_valid)
     else:
         classes = rows - n_slots
-        bias = tl.load(bias_ptr + classes, if_given(bias_ptr, classes < n_keys), other=0.0).to(tl.float32)
+        bias = load_optional(bias_ptr, classes, classes < n_keys, 0.0).to(tl.float32)
         tl.store(key_bias_ptr + classes, tl.where(classes < n_keys, bias * LOG2_E, -float("inf")))
         tl.store(key_ids_ptr + classes, classes.to(tl.int32))
 
@@ -144,18 +144,15 @@ class KernelPlan(KernelLoss):
         )
         route = self.route(inputs, softmax, reduction)
 
-        def gradient(name: str) -> Pointer:
-            return Pointer(f"grad_{name}", getattr(inputs, name).dtype) if name in needs_gradient else null(dtype)
-
         arguments: dict[str, Any] = route.arguments | row_options(dim)
         arguments |= {
             "input_ptr": pointers.input,
             "weight_ptr": pointers.linear_weight,
             "target_ptr": pointers.target,
             "bias_ptr": pointers.linear_bias or null(dtype),
-            "grad_input_ptr": gradient("input"),
-            "grad_weight_ptr": gradient("linear_weight"),
-            "grad_bias_ptr": gradient("linear_bias"),
+            "grad_input_ptr": self.gradient_pointer(inputs, "input", dtype),
+            "grad_weight_ptr": self.gradient_pointer(inputs, "linear_weight", dtype),
+            "grad_bias_ptr": self.gradient_pointer(inputs, "linear_bias", dtype),
             "n_rows": n_rows,
             "ignore_index": options.ignore_index,
         }

@@ -17,7 +17,7 @@ from .. import backends, tilings
 from ..dropout import ByteDropout
 from ..launch import Launch, Launcher, Pointer, empty_like, kernel, null, pointers_to
 from ..op import Gradients, Plan, Request
-from ..tiles import LOG2_E, ceil_div, dropout_factors, if_given, known_multiple, matmul_options
+from ..tiles import LOG2_E, ceil_div, dropout_factors, known_multiple, load_optional, matmul_options
 from .inputs import Inputs, Options, check_offsets, incoming_gradients
 
 GRADIENTS = ("grad_q", "grad_k", "grad_v")
@@ -148,7 +148,7 @@ def _load_queries(
     out = _load_head(out_ptr, tokens, mask, tl.num_programs(1) * DIM, DIM, BLOCK_D)
     grad_out = _load_head(grad_out_ptr, tokens, mask, tl.num_programs(1) * DIM, DIM, BLOCK_D)
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
-    delta -= LOG2_E * tl.load(grad_lse_ptr + head_start + tokens, if_given(grad_lse_ptr, mask), other=0.0)
+    delta -= LOG2_E * load_optional(grad_lse_ptr, head_start + tokens, mask, 0.0)
     q = _load_head(q_ptr, tokens, mask, stride, DIM, BLOCK_D)
     return q, grad_out, tl.load(lse_ptr + head_start + tokens, mask, other=0.0), delta
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .. import tilings
 from ..launch import Launch, Launcher, Pointer, kernel, null, pointers_to
-from ..tiles import block_of, ceil_div, if_given, is_given, load_tile, matmul_options, padded_width
+from ..tiles import block_of, ceil_div, if_given, is_given, load_optional, load_tile, matmul_options, padded_width
 from .fallback import ForwardOnly
 from .inputs import Inputs, check_pairs
 
@@ -45,11 +45,6 @@ def _total_term(
         first += 1
         mask &= tl.load(keys_ptr + first, mask & (first < n_keys), other=-2) == key
     return total
-
-
-@triton.jit
-def _bias_of(bias_ptr: tl.tensor, items: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(bias_ptr + items, if_given(bias_ptr, mask), other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -87,7 +82,7 @@ def topk_specials(
     is_scored, features = is_first & (term != -float("inf")), tl.arange(0, BLOCK_D)
     products = load_tile(queries_ptr, first_query + queries, is_scored, features, DIM).to(tl.float32)
     products *= load_tile(items_ptr, items, is_scored, features, DIM).to(tl.float32)  # [BLOCK_ROWS, BLOCK_D]
-    scores = tl.sum(products, 1) + _bias_of(bias_ptr, items, is_scored) + term
+    scores = tl.sum(products, 1) + load_optional(bias_ptr, items, is_scored, 0.0).to(tl.float32) + term
 
     tile = items // GROUP_COLUMNS
     slots = queries * n_groups + tile // group_size * GROUP_COLUMNS + items % GROUP_COLUMNS
@@ -130,7 +125,7 @@ def topk_group_maxima(
         items = block_of(chunk * group_size + member, GROUP_COLUMNS)
         tile = load_tile(items_ptr, items, items < n_items, features, DIM)  # [GROUP_COLUMNS, BLOCK_D]
         scores = tl.dot(queries, tl.trans(tile), input_precision=PRECISION)  # [BLOCK_M, GROUP_COLUMNS]
-        scores += _bias_of(bias_ptr, items, items < n_items)[None, :]
+        scores += load_optional(bias_ptr, items, items < n_items, 0.0).to(tl.float32)[None, :]
         counts = (items < n_items)[None, :] & ((bits & (tl.full([], 1, tl.int32) << member)) == 0)
         best = tl.maximum(best, tl.where(counts, scores, -float("inf")), propagate_nan=tl.PropagateNan.ALL)
     tl.store(maxima_ptr + slots, best, is_row[:, None])
@@ -170,7 +165,7 @@ def topk_rescore(
 
     own = tl.load(queries_ptr + (first_query + query) * DIM + features, features < DIM, other=0.0).to(tl.float32)
     scores = tl.sum(load_tile(items_ptr, items, is_item, features, DIM).to(tl.float32) * own[None, :], 1)
-    scores += _bias_of(bias_ptr, items, is_item)
+    scores += load_optional(bias_ptr, items, is_item, 0.0).to(tl.float32)
     if is_given(bits_ptr):
         is_special = (tl.load(bits_ptr + query * n_groups + groups, is_item, other=0) >> member) & 1 != 0
         if tl.max(is_special.to(tl.int32)) > 0:

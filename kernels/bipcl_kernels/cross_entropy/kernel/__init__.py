@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import tilings
-from ...launch import Launch, Workspace, empty_like
+from ...launch import Launch, Pointer, Workspace, empty_like, null
 from ...op import Gradients, Plan
 from ...tilings import padded_count
 from .fused import FusedRoute
@@ -36,6 +36,11 @@ class KernelLoss(Plan):
     @abstractmethod
     def check_on_host(self, inputs: Any) -> None:
         """Refuses what, on a GPU, the first kernel asserts."""
+
+    def gradient_pointer(self, inputs: Any, name: str, dtype: torch.dtype) -> Pointer:
+        """To an input's gradient. If that is not needed, it is a null pointer of `dtype`."""
+        is_needed = inputs._fields.index(name) in self.gradient_places
+        return Pointer(f"grad_{name}", getattr(inputs, name).dtype) if is_needed else null(dtype)
 
     def route(self, inputs: Any, softmax: Softmax, reduction: Reduction) -> Route:
         route_type = FusedRoute if tilings.find("softmax", inputs[0]) else WideRoute
