@@ -11,14 +11,13 @@ A loss says which rows are its queries, keys and positives, and how its rows are
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..backends import triton_row_obstacle, trusted_kernel_plan
 from ..op import ByAutograd, Plan, Request
-from ..precision import product_dtype, sum_dtype, widened
+from ..precision import product_dtype, sum_dtype
 from ..trial import KernelOp
 from . import one_pass
 from .one_pass import LossAndGradients

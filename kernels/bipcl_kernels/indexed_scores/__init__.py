@@ -9,7 +9,7 @@ from .. import trial
 from ..backends import triton_row_obstacle, trusted_kernel_plan
 from ..checks import INDICES, check_floats, check_tensor
 from ..op import ByAutograd, Plan, Request
-from ..precision import sum_dtype, widened
+from ..precision import sum_dtype
 from ..trial import KernelOp
 from . import reference
 from .fallback import FallbackPlan, check_ids
