@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 
@@ -49,6 +50,13 @@ def test_training_resumes_after_a_rank_dies(tmp_path):
     assert (
         alone["test"]["ndcg@20"] == pytest.approx(whole.metrics["test"]["ndcg@20"]) and alone["test"]["recall@20"] > 0.9
     )
+
+
+def test_two_ranks_write_the_lists_of_one_process(tmp_path):
+    model = Recommender(**TINY, max_steps=5, device="cpu").fit(as_events(ring_walks(61)), out=tmp_path, progress=False)
+    torchrun("-m", "bipcl", "recommend", tmp_path, "--all-users", "--out", tmp_path / "lists.parquet")
+    expected = model.recommend(model.events.user_ids)
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "lists.parquet"), expected, rtol=1e-4)
 
 
 def die_once_at_step_25():

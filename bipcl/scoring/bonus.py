@@ -23,6 +23,8 @@ HALF_LIFE = 64
 """In events, for how lately an item has occurred."""
 SHORT = 8
 """A history with fewer events than this is short."""
+CACHED_LINKS = 1 << 16
+"""A CPU weighs so many links at a time."""
 
 
 class Events(NamedTuple):
@@ -53,6 +55,11 @@ class Events(NamedTuple):
         owners, ages = torch.arange(items.shape[0])[:, None], torch.arange(items.shape[1])
         lengths = (items >= 0).sum(1, keepdim=True).clamp(max=most)
         return cls(*(x.expand_as(items).flatten() for x in (owners, items.clamp(min=0), ages, lengths)))
+
+    def split(self, size: int) -> "list[Events]":
+        if len(self.items) <= size:
+            return [self]
+        return list(map(Events, *(field.split(size) for field in self)))
 
     def by_length(self, values: Tensor) -> Tensor:
         """For each event, `values[n - 1]` if its history has n events. Padding gets 0."""
@@ -136,7 +143,9 @@ class Bonus:
         recent = Events.of(histories, self.settings.lags, device)
         is_same = self.settings.lags <= self.settings.repeats and histories.lengths.max() <= self.settings.lags
         record = recent if is_same else Events.of(histories, self.settings.repeats, device)
-        targets, gains = self.link_gains(recent)
+        parts = recent.split(CACHED_LINKS // width) if recent.items.is_cpu else [recent]
+        linked = [self.link_gains(part) for part in parts]
+        targets, gains = linked[0] if len(linked) == 1 else map(torch.cat, zip(*linked, strict=True))
         if is_same:  # An event's first link is to its own item.
             gains[:, 0] += self.repeat_gains(record)
             return recent.owners, targets, gains

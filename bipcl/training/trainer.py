@@ -63,7 +63,7 @@ class Trainer:
         self.step_seconds: deque[float] = deque(maxlen=10_000)
 
     def run(self, validate: Callable[[], float], after_validation: Callable[["Trainer"], None]) -> None:
-        """Until `validate`, which scores `average`, stalls. Then `average` is the one that did best."""
+        """Until `validate`, which scores `average`, stalls. Then `average` is the last that was about the best."""
         progress = self.progress
         with self._bar("training", self._last_step()) as bar:
             while progress.steps < self._last_step():
@@ -155,8 +155,9 @@ class Trainer:
         progress = self.progress
         times = {"seconds": progress.train_seconds, "validation_seconds": progress.validation_seconds}
         progress.curve.append({"step": progress.steps, **times, "loss": loss, "recall": recall})
-        if recall > progress.best_recall:
-            progress.best_recall, progress.best_step = recall, progress.steps
+        # Within the noise of validation, the weights that have trained longer are the better guess.
+        if recall * (1 + self.settings.least_gain) > progress.best_recall:
+            progress.best_recall, progress.best_step = max(recall, progress.best_recall), progress.steps
             self.best = [average.clone() for average in self.averages]
         if recall > progress.gain_recall * (1 + self.settings.least_gain):
             progress.gain_recall, progress.gain_step = recall, progress.steps

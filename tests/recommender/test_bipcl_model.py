@@ -243,3 +243,12 @@ def test_histories_that_overflow_the_capacity_keep_their_newest_events():
     packed = layout.Packed(torch.ones(4, 5).bool(), capacity=9)
     assert packed.present.sum(1).tolist() == [5, 2, 1, 1]
     assert packed.tokens(torch.arange(20).view(4, 5)).tolist() == [0, 1, 2, 3, 4, 5, 6, 10, 15]
+
+
+@pytest.mark.parametrize("count", [7, 30, 64])
+def test_the_windows_negatives_are_uniform_and_seldom_repeat(count):
+    settings = BipclSettings(batch_size=count, negatives=1)
+    sampler = WindowSampler(SPLIT.train, N_ITEMS, settings, torch.device("cpu"))
+    counts = torch.stack([sampler().negatives.bincount(minlength=N_ITEMS) for _ in range(1500)])
+    torch.testing.assert_close(counts.float().mean(0), torch.full((N_ITEMS,), count / N_ITEMS), rtol=0.2, atol=0)
+    assert counts.max() <= count // N_ITEMS + 2

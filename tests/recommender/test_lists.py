@@ -14,6 +14,7 @@ from bipcl.data.sequences import Sequences
 from bipcl.evaluation.metrics import evaluate
 from bipcl.evaluation.table import format_results
 from bipcl.scoring.baselines import CosineRanker, PopularRanker
+from bipcl.scoring.catalogue import Catalogue
 from tests.support.logs import TINY, histories, sequences, shop, themed_shop
 
 
@@ -211,3 +212,18 @@ def test_a_result_is_a_verdict_and_one_short_table(loyal):
     for outcome, is_said in (("unclear", True), ("better", False)):
         run = loyal.metrics | {"against_counts": loyal.metrics["against_counts"] | {"outcome": outcome}}
         assert ("counts alone do as well" in format_results(run)) == is_said
+
+
+@pytest.mark.parametrize("n_allowed", [0, 3, 30, 90])
+def test_an_allow_list_is_prepared_once_and_may_change_in_place(trained, monkeypatch, n_allowed):
+    allow, users = [f"i{item}" for item in range(n_allowed)], trained.events.user_ids[:9]
+    everything = trained.recommend(users, k=100, filter_seen=False)
+    prepared, prepare = [], Catalogue.of
+    monkeypatch.setattr(Catalogue, "of", lambda *parts: prepared.append(parts) or prepare(*parts))
+    for added in ("i98", "i99"):
+        expected = everything[everything.item_id.isin(allow)].groupby("user_id").head(5)
+        for _ in range(3):
+            listed = trained.recommend(users, k=5, filter_seen=False, allow=allow)
+            assert listed.item_id.tolist() == expected.item_id.tolist()
+        allow.append(added)
+    assert len(prepared) == 2

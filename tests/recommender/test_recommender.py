@@ -73,6 +73,29 @@ def test_stops_when_validation_stalls_and_keeps_the_best(folder):
     assert metrics["valid"]["recall@20"] == max(point["recall"] for point in metrics["curve"])
 
 
+def test_a_network_that_adds_nothing_to_the_counts_is_trained_no_further():
+    def run(**settings):
+        return fit(as_events(ring_walks()), max_steps=200, validate_every=10, patience=3, **settings)
+
+    beside_counts, alone = run(), run(links=0)
+    assert (beside_counts.metrics["steps"], beside_counts.metrics["refit_steps"]) == (30, 0)
+    assert alone.metrics["steps"] > 30 and alone.metrics["refit_steps"] > 0
+    assert beside_counts.fitted.learnt_counts.sum() == len(beside_counts.events)
+
+
+def test_an_item_that_no_step_has_trained_lies_among_its_neighbours():
+    walks = ring_walks() | {f"late{user}": ["i3", "i4", "i5", "i6", "new"] for user in range(5)}
+    model = fit(as_events(walks), max_steps=100, split="last", own_row=1)
+    assert model.metrics["refit_steps"] == 0
+    assert set(model.similar_items(["new"], k=2).similar_id) <= {f"i{item}" for item in range(10)}
+
+
+def test_validation_watches_the_lists_that_users_get():
+    metrics = fit(shop(), max_steps=10, validate_every=10).metrics
+    assert metrics["curve"][-1]["recall"] == pytest.approx(metrics["valid"]["recall@20"], abs=0.02)
+    assert metrics["valid"]["recall@20"] > metrics["alone"]["network"]["test"]["recall@20"] + 0.1
+
+
 def test_known_user_equals_their_history(trained):
     by_history = trained.recommend(histories={"u50": ring_walks()["u50"]})
     pd.testing.assert_frame_equal(trained.recommend(["u50"]), by_history)

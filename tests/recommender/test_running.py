@@ -13,7 +13,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bipcl import InputError, Interactions, Recommender
+from bipcl import InputError, Interactions, Recommender, progress
 from bipcl.training import memory
 from bipcl.training.step import Step
 from tests.support.logs import TINY, as_events, ring_walks
@@ -42,13 +42,17 @@ def interrupt(step):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("step", [3, 17, 35], ids=["before validating", "midway", "while refitting"])
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, step):
-    old = fit(settings={"seed": 9}, out=tmp_path)
+@pytest.mark.parametrize(
+    ("step", "settings"),
+    [(3, {}), (17, {}), (35, {"links": 0})],  # Beside counts, a network adds nothing here and is not refitted.
+    ids=["before validating", "midway", "while refitting"],
+)
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, step, settings):
+    old = fit(settings=settings | {"seed": 9}, out=tmp_path)
     with at_step(step, interrupt), pytest.raises(KeyboardInterrupt):
-        fit(out=tmp_path, overwrite=True)
+        fit(settings=settings, out=tmp_path, overwrite=True)
     assert_same_weights(Recommender.load(tmp_path, device="cpu"), old)
-    assert_same_weights(fit(out=tmp_path, resume=True), fit())
+    assert_same_weights(fit(settings=settings, out=tmp_path, resume=True), fit(settings=settings))
 
 
 def test_a_finished_run_can_be_extended(tmp_path):
@@ -175,3 +179,17 @@ def test_the_memory_guard_counts_the_square_of_the_history(monkeypatch, model):
     long = Interactions.from_columns(np.arange(2000) // 1000, np.arange(2000) % 50)
     with pytest.raises(InputError, match="histories of 512 events is too large"):
         Recommender(model, "paper", dim=4, batch_size=256, max_history=512, max_steps=1).fit(long)
+
+
+def test_a_long_phase_says_how_far_its_outermost_loop_is(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LINE_SECONDS", -1)
+    for is_shown in (True, False):
+        with progress.Phases(is_shown).timed("counts"):
+            assert [list(progress.tracked("ab", 2)) for _ in progress.tracked(range(3), 3)] == [["a", "b"]] * 3
+    assert capsys.readouterr().err.splitlines() == [f"counts, part {part} of 3" for part in (1, 2, 3)]
+
+
+def test_a_refused_run_leaves_no_folder(tmp_path):
+    with pytest.raises(InputError, match="too small"):
+        fit(as_events({"u": ["a", "b"]}), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

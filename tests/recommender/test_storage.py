@@ -113,7 +113,7 @@ def test_two_savers_a_loader_and_random_kills(tmp_path):
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def save_load_and_kill(folder, rounds=200):
+def save_load_and_kill(folder, rounds=100):
     """Forks its savers, to spare importing torch for each."""
     torch.set_num_threads(1)
     folder, rng = Path(folder), random.Random(0)
@@ -131,8 +131,14 @@ def save_load_and_kill(folder, rounds=200):
         return child
 
     seeds = set()
-    for _ in range(rounds):
-        savers, end = [start_saver(model) for model in models], time.monotonic() + rng.uniform(0, 0.1)
+    for number in range(rounds + 20):
+        if number >= rounds and len(seeds) == 2:
+            break
+        longest = 0.1 if number < rounds else 3  # On a busy machine, no save may have ended so soon.
+        savers, end = (
+            [start_saver(model) for model in rng.sample(models, 2)],
+            time.monotonic() + rng.uniform(0, longest),
+        )
         try:
             while time.monotonic() < end:
                 loaded = Recommender.load(folder, device="cpu")

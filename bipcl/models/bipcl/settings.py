@@ -66,8 +66,8 @@ DEFAULT_SETTINGS = {
     "contrast_batch": 64,
     "weight_decay": 0.1,
     "averaging": 0.997,
-    "patience": 4,
-    "least_gain": 0.03,  # The counts carry most of the score there, so less would not show in it.
+    "patience": 2,
+    "least_gain": 0.01,
 }
 """For a sparse log, in which an item must borrow from its neighbours."""
 
@@ -83,8 +83,6 @@ DENSE_SETTINGS = {
     "pooling": False,
     "temperature": 0.05,
     "learning_rate": 0.004,
-    "patience": 3,
-    "least_gain": 0.004,
 }
 LEAST_DENSE_LOG = 200_000
 """Fewer events do not pay for the larger network."""
