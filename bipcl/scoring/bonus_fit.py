@@ -21,6 +21,10 @@ from .scorer import Scorer
 USERS = 12_000
 EVENTS = 150_000
 """The most users, and the most of their recent events, that a fit looks at."""
+FEW_USERS = 600
+"""Enough for a rough fit, whose purpose is to bring the right items among the candidates."""
+RANDOM_CANDIDATES = 20
+"""Beside the likeliest. Without them, weights may order those well and yet lift unlikely items above all."""
 AGE_GROUPS = (0, 1, 2, 3, 5, 8, 16, 32, 64)
 """Where each group of ages begins. The events of one group share their links' weights."""
 LEAST_NETWORK = 0.02
@@ -74,7 +78,7 @@ class BonusFit:
             self.guess = self.guess._replace(repeats=repeats)
 
         alone = self.guess
-        for users in (self.valid.sample(len(self.valid) // 4 + 500), self.valid):
+        for users in (*[self.valid.sample(len(self.valid) // 8 + FEW_USERS)] * 2, self.valid):
             alone = self._fit(scorer.with_weights(alone, alone).counts_alone(), users)
             # Seen items that have sunk are no longer there to teach their weights.
             self.guess = self.guess._replace(repeats=alone.repeats)
@@ -84,32 +88,39 @@ class BonusFit:
         """With the weights for the network as it is now, if there is one."""
         if not self.scorer.has_network:
             return self.scorer
-        even, spread = self._even_blend()
-        return self.scorer.with_weights(self._fit(even, self.valid, spread), self.alone)
+        spread = _spread(self.scorer, self.valid)
+        return self.scorer.with_weights(self._fit(self._rough_blend(spread), self.valid, spread), self.alone)
+
+    def faintest(self) -> Scorer:
+        """The counts' own weights, with as little of the network as a scorer can have."""
+        return self._blend(_spread(self.scorer, self.valid) / LEAST_NETWORK)
 
     def likeliest(self, valid: Holdout, has_network: bool) -> Candidates:
-        """Nearly the lists of `finished`, for the cost of one ranking: only the network's own weight is fitted."""
+        """Nearly the lists of `finished`, for about the cost of one ranking: only the network's weight is fitted."""
         if not has_network:
             return find_candidates(self.scorer.counts_alone(), valid, self.filter_seen)
-        even, spread = self._even_blend()
-        found = find_candidates(even, valid, self.filter_seen)
-        if not len(found.histories):
-            return found
-        is_item = found.items >= 0
-        features = torch.stack([(found.scores - found.dots).where(is_item, 0), found.dots], dim=2) / spread
-        weights = softmax_regression(features, is_item, found.credit, features.new_ones(2), features.new_zeros(2))
-        return found._replace(scores=(features @ weights).where(is_item, -torch.inf))
-
-    def _even_blend(self) -> tuple[Scorer, float]:
-        """A scorer in which the dot product's standard deviation is one logit of the counts, and that deviation."""
         spread = _spread(self.scorer, self.valid)
-        return self.scorer.with_weights(_scaled(self.alone, spread), self.alone), spread
+        found = find_candidates(self._rough_blend(spread), valid, self.filter_seen)
+        counts = (found.scores - found.dots) * _count_factor(found, spread)
+        return found._replace(scores=(counts + found.dots).where(found.items >= 0, -torch.inf))
+
+    def _blend(self, factor: float) -> Scorer:
+        """The dot product, plus `factor` times the score of the counts alone."""
+        return self.scorer.with_weights(_scaled(self.alone, factor), self.alone)
+
+    def _rough_blend(self, spread: float) -> Scorer:
+        """`spread` is the dot product's standard deviation. At first, that is worth one logit of the counts."""
+        if not len(self.valid):
+            return self._blend(spread)
+        found = find_candidates(self._blend(spread), self.valid.sample(FEW_USERS), self.filter_seen)
+        return self._blend(spread * _count_factor(found, spread))
 
     def _fit(self, scorer: Scorer, valid: Holdout, spread: float | None = None) -> Weights:
         """`spread` is the dot product's standard deviation, if there is a network."""
         bonus, guess, groups = scorer.bonus, self.guess, self.groups
         assert bonus is not None
-        if not len(valid) or not len((found := find_candidates(scorer, valid, self.filter_seen)).histories):
+        found = find_candidates(scorer, valid, self.filter_seen, RANDOM_CANDIDATES) if len(valid) else None
+        if found is None or not len(found.histories):
             return bonus.weights
         features = count_features(bonus, found, groups)
         group_means = torch.stack([guess.links[groups == group].mean(0) for group in groups.unique()])
@@ -159,6 +170,19 @@ def fit_short_links(scorer: Scorer, valid: Holdout, cases: Holdout, by_baskets: 
         short_links[LINKS.index("same")] = (links @ short_links).amax(1).sum() / own_scales.sum().clamp(min=1e-12)
     weights = bonus.weights._replace(short_links=distributed.broadcast(short_links))
     return scorer.with_weights(weights, scorer.weights_alone)
+
+
+def _count_factor(found: Candidates, spread: float) -> float:
+    """By how much to multiply the counts' part of the candidates' scores."""
+    if not len(found.histories):
+        return 1.0
+    is_item = found.items >= 0
+    counts = (found.scores - found.dots).where(is_item, 0)
+    scale = counts.std(1, correction=0).mean().clamp(min=1e-12)
+    features = torch.stack([counts / scale, found.dots / spread], dim=2)
+    prior, least = features.new_ones(2), features.new_full((2,), LEAST_NETWORK)
+    of_counts, of_network = distributed.broadcast(softmax_regression(features, is_item, found.credit, prior, least))
+    return float(of_counts / scale / (of_network / spread))
 
 
 def _spread(scorer: Scorer, valid: Holdout) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 import bipcl_kernels as bk
 
 from ..data.holdout import Holdout
-from ..data.sequences import Sequences
+from ..data.sequences import Integers, Sequences
 from .bonus import REPEATS, Bonus, Events
 from .ranker import in_shares
 from .scorer import Scorer
@@ -34,13 +34,16 @@ class Candidates(NamedTuple):
     """Each item's share of its user's targets."""
 
 
-def find_candidates(scorer: Scorer, valid: Holdout, filter_seen: bool) -> Candidates:
-    """No history is empty."""
+def find_candidates(scorer: Scorer, valid: Holdout, filter_seen: bool, n_random: int = 0) -> Candidates:
+    """No history is empty. The last `n_random` candidates are drawn from the whole catalogue, and have no score."""
     vectors = scorer.model.item_vectors
 
     def rank(histories: Sequences) -> tuple[np.ndarray, ...]:
         users = scorer.user_vectors(histories)
         scores, items = scorer.rank_known(histories, CANDIDATES, filter_seen, users)
+        if n_random:
+            scores = np.pad(scores, ((0, 0), (0, n_random)), constant_values=np.nan)
+            items = np.hstack([items, _others(items, histories, len(vectors), n_random)])
         if not scorer.has_network:
             return scores, items, np.zeros_like(scores)
         ids = torch.as_tensor(items.clip(min=0), device=vectors.device)
@@ -52,6 +55,14 @@ def find_candidates(scorer: Scorer, valid: Holdout, filter_seen: bool) -> Candid
     rows = np.flatnonzero(credit.any(1))
     tensors = (torch.as_tensor(x[rows], device=vectors.device) for x in (items, scores, dots, credit))
     return Candidates(valid.histories.take(rows), *tensors)
+
+
+def _others(listed: Integers, histories: Sequences, n_items: int, count: int) -> Integers:
+    """[histories, count]: evenly spaced items from a random start, and -1 for any that is listed or seen."""
+    starts = np.random.default_rng(0).integers(n_items, size=(len(listed), 1))
+    others = (starts + np.arange(count) * n_items // count) % n_items
+    is_listed = Sequences.from_lengths(listed.clip(min=0).ravel(), [listed.shape[1]] * len(listed)).holds(others)
+    return np.where(is_listed | histories.holds(others) | (n_items < count), -1, others)
 
 
 def count_features(bonus: Bonus, found: Candidates, groups: Tensor) -> Tensor:

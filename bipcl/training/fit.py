@@ -10,7 +10,7 @@ from ..evaluation.completion import evaluate_completion
 from ..evaluation.protocol import OF_SAVED_MODEL
 from ..evaluation.results import Protocol, compare
 from ..progress import Phases
-from ..scoring.bonus_fit import BonusFit, counted_scorer
+from ..scoring.bonus_fit import counted_scorer
 from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
@@ -68,15 +68,14 @@ def _train(plan: Plan, recorder: Recorder | None, phases: Phases) -> tuple[Score
         with phases.timed("counts"):
             scorer = counted_scorer(trainer.average, split.train_events)
         with phases.timed("bonus"):
-            bonus_fit = BonusFit(scorer, split.valid) if scorer.bonus else None
-            watch = Watch(plan, scorer, bonus_fit)
-            trainer.progress.gain_recall = watch.recall_without_network()
+            watch = Watch(plan, scorer)
+            trainer.progress.gain_recall = watch.recall_without_network
         with phases.timed("steps", has_own_bar=True):
             if recorder:
                 recorder.start(trainer)
             trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
         with phases.timed("bonus"):
-            scorer = bonus_fit.finished() if bonus_fit else scorer
+            scorer = watch.final_scorer(has_gained=trainer.progress.gain_step > 0)
     prepare_seconds = phases.seconds["graph"] + phases.seconds["counts"]
     return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
 

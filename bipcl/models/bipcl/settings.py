@@ -66,7 +66,7 @@ DEFAULT_SETTINGS = {
     "contrast_batch": 64,
     "weight_decay": 0.1,
     "averaging": 0.997,
-    "patience": 2,
+    "patience": 3,
     "least_gain": 0.01,
 }
 """For a sparse log, in which an item must borrow from its neighbours."""
@@ -83,6 +83,7 @@ DENSE_SETTINGS = {
     "pooling": False,
     "temperature": 0.05,
     "learning_rate": 0.004,
+    "patience": 2,
 }
 LEAST_DENSE_LOG = 200_000
 """Fewer events do not pay for the larger network."""
