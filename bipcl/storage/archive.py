@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .files import PARTIAL, durable, partial_of, write_atomically
+from .files import PARTIAL, durable, partial_of, replacing
 
 FORMAT_VERSION = 4
 DESCRIPTION = "model.json"
@@ -42,11 +43,14 @@ def write_archive(
     `before_commit` runs once every byte is on disk.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    content = safetensors.torch.save(_for_saving(archive.tensors))
-    checksum = hashlib.sha256(content).hexdigest()
+    pieces, digest = _safetensors_pieces(archive.tensors), hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    checksum = digest.hexdigest()
     header = {"sha256": UNSEALED, "format_version": FORMAT_VERSION, "tensors_sha256": checksum}
     texts = {DESCRIPTION: _sealed(json.dumps(header | archive.description))} | (companions or {})
-    write_atomically(_tensor_file(folder, checksum), content)
+    with replacing(_tensor_file(folder, checksum)) as file:
+        file.writelines(pieces)
     with contextlib.ExitStack() as stack:
         staged = {}
         for name, text in texts.items():
@@ -125,12 +129,16 @@ def _sealed(text: str) -> str:
     return text.replace(UNSEALED, hashlib.sha256(text.encode()).hexdigest(), 1)
 
 
-def _for_saving(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory. Only small ones do."""
-    return {
-        name: x.cpu().contiguous() if x.numel() > 1 << 16 else x.cpu().clone().contiguous()
-        for name, x in tensors.items()
-    }
+def _safetensors_pieces(tensors: dict[str, Tensor]) -> list[memoryview]:
+    """The file's header, and then the tensors' own memory. The library's writer would copy all of that twice."""
+    header, pieces, size = {}, [], 0
+    for name, x in sorted(tensors.items(), key=lambda named: -named[1].element_size()):  # That keeps each aligned.
+        kind = json.loads(safetensors.torch.save({"x": torch.empty(0, dtype=x.dtype)})[8:])["x"]["dtype"]
+        header[name] = {"dtype": kind, "shape": list(x.shape), "data_offsets": [size, size := size + x.nbytes]}
+        pieces += [x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data] if x.numel() else []
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
 
 
 def _commit(description: Path, staged: dict[Path, Path], stack: contextlib.ExitStack) -> None:

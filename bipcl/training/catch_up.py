@@ -10,7 +10,9 @@ from ..data.ids import positions_in
 from ..data.interactions import Interactions
 from ..data.split import catalogue_of
 from ..models.base import Model
+from ..scoring.bonus import Bonus
 from ..scoring.bonus_fit import counted_scorer
+from ..scoring.counts import Counts
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from .recipe import Recipe
@@ -29,8 +31,23 @@ def catch_up(
         model = heir_of(old, recipe, events.item_ids, fresh_scale=1.0 if steps else UNTRAINED_SCALE)
         trainer = Trainer(model, events.sequences, show_progress)
         trainer.run_for(steps, title)
-    fitted = recounted(old, trainer.average, events)
-    return fitted, describe_run(recipe, trainer, fitted.scorer)
+    model, run = trainer.average, describe_run(recipe, trainer) | describe_bonus(old.scorer)
+    del trainer  # The counts need its memory.
+    return recounted(old, model, events), run
+
+
+def without_counts(old: Fitted) -> Fitted:
+    """All that `catch_up` reads of a model. A caller who keeps only this does not hold the counts twice."""
+
+    def emptied(scorer: Scorer) -> Scorer:
+        if not (bonus := scorer.bonus):
+            return scorer
+        no_counts = Counts._make(table[:0].clone() for table in bonus.counts)
+        return dataclasses.replace(scorer, bonus=Bonus(no_counts, bonus.weights, bonus.settings))
+
+    completer = old.completer
+    completer = completer and dataclasses.replace(completer, page=emptied(completer.page), cart=emptied(completer.cart))
+    return dataclasses.replace(old, scorer=emptied(old.scorer), completer=completer)
 
 
 def recounted(old: Fitted, model: Model, events: Interactions) -> Fitted:
@@ -44,12 +61,13 @@ def recounted(old: Fitted, model: Model, events: Interactions) -> Fitted:
     )
 
 
-def describe_run(recipe: Recipe, trainer: Trainer, scorer: Scorer) -> dict[str, Any]:
+def describe_run(recipe: Recipe, trainer: Trainer) -> dict[str, Any]:
     precision = str(trainer.step.dtype).removeprefix("torch.")
-    run = {"model": recipe.model_name, "device": str(recipe.device), "precision": precision} | vars(trainer.progress)
-    if scorer.bonus:
-        run["bonus_weights"] = scorer.bonus.weights.describe()
-    return run
+    return {"model": recipe.model_name, "device": str(recipe.device), "precision": precision} | vars(trainer.progress)
+
+
+def describe_bonus(scorer: Scorer) -> dict[str, Any]:
+    return {"bonus_weights": scorer.bonus.weights.describe()} if scorer.bonus else {}
 
 
 def describe_data(events: Interactions) -> dict[str, Any]:

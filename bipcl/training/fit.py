@@ -15,7 +15,7 @@ from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 from ..storage.run_folder import RunFolder
-from .catch_up import catch_up, describe_data, describe_run, share_of_training
+from .catch_up import catch_up, describe_bonus, describe_data, describe_run, share_of_training, without_counts
 from .plan import Plan, plan_run
 from .recipe import Recipe
 from .recorder import Recorder, recording
@@ -38,16 +38,17 @@ def fit(
     with phases.timed("split"):
         plan = plan_run(recipe, data, folder)
     with recording(folder, plan, tensorboard) as recorder:
-        scorer, run = _train(plan, recorder, phases)
-    fitted, log_split = _validated(plan, scorer, run, phases), plan.log_split
+        fitted = _validated(plan, *_train(plan, recorder, phases), phases)
+    log_split = plan.log_split
     refits = plan.settings.refit and not log_split.kind.startswith("given")
     # The saved model will know all that came before the period that it serves, so the tested one must too.
     if refits and log_split.kind == "time":
-        before_test = log_split.events.first(log_split.before_test.lengths)
+        fitted, before_test = without_counts(fitted), log_split.events.first(log_split.before_test.lengths)
         fitted = _refitted(plan, fitted, before_test, "learning the validation period", phases)
     with phases.timed("test"):
         fitted = _tested(plan, fitted)
     if refits:
+        fitted = without_counts(fitted)
         fitted = _refitted(plan, fitted, log_split.events, "refitting", phases)
     origin = {"figures_of": OF_MODEL_BEFORE_REFIT if refits else OF_SAVED_MODEL, "seconds": dict(phases.seconds)}
     return dataclasses.replace(fitted, metrics=fitted.metrics | origin)
@@ -74,10 +75,12 @@ def _train(plan: Plan, recorder: Recorder | None, phases: Phases) -> tuple[Score
             if recorder:
                 recorder.start(trainer)
             trainer.run(validate, recorder.after_validation if recorder else lambda _: None)
+        run = describe_run(plan.recipe, trainer)
+        del trainer  # What follows needs its memory.
         with phases.timed("bonus"):
-            scorer = watch.final_scorer(has_gained=trainer.progress.gain_step > 0)
+            scorer = watch.final_scorer(has_gained=run["gain_step"] > 0)
     prepare_seconds = phases.seconds["graph"] + phases.seconds["counts"]
-    return scorer, describe_run(plan.recipe, trainer, scorer) | {"prepare_seconds": prepare_seconds}
+    return scorer, run | describe_bonus(scorer) | {"prepare_seconds": prepare_seconds}
 
 
 def _validated(plan: Plan, scorer: Scorer, run: dict[str, Any], phases: Phases) -> Fitted:

@@ -158,6 +158,7 @@ class Trainer:
         # Within the noise of validation, the weights that have trained longer are the better guess.
         if recall * (1 + self.settings.least_gain) > progress.best_recall:
             progress.best_recall, progress.best_step = max(recall, progress.best_recall), progress.steps
+            self.best = []  # The old copy goes first.
             self.best = [average.clone() for average in self.averages]
         if recall > progress.gain_recall * (1 + self.settings.least_gain):
             progress.gain_recall, progress.gain_step = recall, progress.steps
@@ -168,6 +169,6 @@ def _generator_name(rank: int) -> str:
 
 
 def _twin_of(model: Model) -> Model:
-    """A copy with weights and buffers of its own, which shares what `prepare` built."""
-    shared = {id(value): value for name, value in vars(model).items() if not name.startswith("_")}
-    return copy.deepcopy(model, shared)
+    """A copy with weights of its own. It shares what `prepare` built, and the buffers, which only it refreshes."""
+    prepared = [value for name, value in vars(model).items() if not name.startswith("_")]
+    return copy.deepcopy(model, {id(value): value for value in (*prepared, *model.buffers())})

@@ -100,7 +100,7 @@ def default_settings(shape: LogShape) -> dict[str, Any]:
         "batch_size": batch_size,
         "negatives": round(max(n_negatives / batch_size, 0.01), 3),
         "horizon": 5 if shape.targets > 1.25 else 1,
-        "links": 256 if shape.items <= 30_000 else 96,
+        "links": 256 if shape.items <= 30_000 else 96 if shape.items <= 500_000 else 48,
         "own_row": 100.0 if density >= OWN_ROW_EVENTS else 0.0,
         "validate_every": min(max(round(shape.events // batch_size, -2), 200), 1000),
     }

@@ -76,11 +76,12 @@ class FallbackPlan(ForwardOnly):
         else:
             firsts = range(0, len(queries), self.strips.size)
             excludes, adds = (_by_strip(pairs, firsts) for pairs in (inputs.exclude, inputs.add))
-            lists = [
-                self._rank_blocks(queries[first : first + firsts.step], blocks, exclude, add, adjust, first)
-                for first, exclude, add in zip(firsts, excludes, adds, strict=True)
-            ]
-            best, indices = (torch.cat(parts) for parts in zip(*lists, strict=True))
+            # Small results kept between large blocks of scores would fragment the heap, so they have their places now.
+            best = queries.new_empty(len(queries), self.k)
+            indices = torch.empty_like(best, dtype=torch.int64)
+            for first, exclude, add in zip(firsts, excludes, adds, strict=True):
+                rows = slice(first, first + firsts.step)
+                best[rows], indices[rows] = self._rank_blocks(queries[rows], blocks, exclude, add, adjust, first)
         return best, indices.masked_fill_(best.isneginf(), -1)
 
     def _blocks(self, inputs: Inputs) -> list[Block]:
