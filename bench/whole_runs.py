@@ -9,6 +9,7 @@ FOLDER has the real logs, under the names that JOBS gives them. Generated logs a
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ import torch
 from bipcl.tools.bench.logs import SIZES, Size, generate_log
 from bipcl.tools.bench.measure import describe_machine
 
+TIMED_OUT = 124
 GENERATED = {
     "10k-items.csv": Size(users=20_000, items=10_000, events=200_000),
     "100k-items.csv": Size(users=200_000, items=100_000, events=2_000_000),
@@ -30,53 +32,63 @@ GENERATED = {
 
 class Job(NamedTuple):
     command: str
-    """RUNS stands for the folder of the checkout's models."""
+    """Python's arguments. CHECKOUT stands for the checkout, and RUNS for the folder of its models."""
     threads: int = 2
 
 
+def _train(data: str, threads: int = 2) -> Job:
+    return Job(f"-m bipcl train {data} --device cpu --out RUNS/NAME --overwrite", threads)
+
+
 JOBS = {
-    "shop": Job("train invoices.csv.gz --item StockCode --time InvoiceDate --where Quantity>0"),
-    "grocer": Job("train ta-feng.csv"),
-    "movielens": Job("train ml-1m.txt"),
-    "beauty": Job("train beauty"),
-    "10k-items": Job("train 10k-items.csv --max-steps 40", threads=1),
-    "100k-items": Job("train 100k-items.csv --max-steps 40", threads=1),
-    "1m-items": Job("train 1m-items.csv --max-steps 40", threads=1),
-    "books": Job("train books.csv"),
-    "all-users": Job("recommend RUNS/100k-items --all-users --out RUNS/lists.parquet", threads=1),
+    "shop": Job("CHECKOUT/bench/protocols.py next-month invoices.csv.gz"),
+    "movielens": Job("CHECKOUT/bench/protocols.py last-event movielens-1m.txt"),
+    "beauty": _train("beauty"),
+    "grocer": _train("ta-feng.csv"),
+    "books": _train("books.csv"),
+    **{name: _train(f"{name}.csv --max-steps 40", threads=1) for name in ("10k-items", "100k-items", "1m-items")},
+    "all-users": Job("-m bipcl recommend RUNS/100k-items --all-users --device cpu --out RUNS/lists.parquet", threads=1),
 }
 
 
-def measure(name: str, folder: Path, checkout: Path) -> dict[str, Any]:
+def measure(name: str, folder: Path, checkout: Path, minutes: float) -> dict[str, Any]:
     job, runs = JOBS[name], folder / f"runs-{checkout.name}"
-    words = [word.replace("RUNS", str(runs)) for word in job.command.split()]
-    trains = words[0] == "train"
-    if trains:
-        words += ["--out", str(runs / name), "--overwrite"]
-    if words[1] in GENERATED and not (folder / words[1]).exists():
-        generate_log(GENERATED[words[1]]).to_frame().to_csv(folder / words[1], index=False)
+    places = {"CHECKOUT": checkout, "RUNS": runs, "NAME": name}
+    words = [re.sub("|".join(places), lambda found: str(places[found[0]]), word) for word in job.command.split()]
+    for file in GENERATED.keys() & words:
+        if not (folder / file).exists():
+            generate_log(GENERATED[file]).to_frame().to_csv(folder / file, index=False)
     environment = {"PYTHONPATH": f"{checkout}:{checkout / 'kernels'}", "OMP_NUM_THREADS": str(job.threads)}
 
     started = time.perf_counter()
-    command = [sys.executable, "-m", "bipcl", *words, "--device", "cpu"]
-    process = subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=sys.stderr)
+    command = ["timeout", f"{minutes}m", sys.executable, *words]
+    process = subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+    assert process.stdout is not None
+    print(output := process.stdout.read(), file=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{name} failed.")
-    row = {"job": name, "checkout": checkout.name, "threads": job.threads}
+    row = {"job": name, "checkout": checkout.name, "threads": job.threads, "finished": not status}
     row |= {"seconds": round(time.perf_counter() - started, 1), "gib": round(usage.ru_maxrss / 2**20, 2)}
-    return row | (_results(runs / name) if trains else {})
+    if os.waitstatus_to_exitcode(status) not in (0, TIMED_OUT):
+        raise SystemExit(f"{name} failed.")
+    if status or "recommend" in words:
+        return row
+    return row | (_of_training(runs / name) if "train" in words else _of_protocol(json.loads(output)))
 
 
-def _results(run: Path) -> dict[str, Any]:
+def _of_training(run: Path) -> dict[str, Any]:
     metrics = json.loads((run / "metrics.json").read_text())
     return {
         "steps": metrics["steps"],
-        "items": metrics["data"]["items"],
+        "metric": "recall@20",
+        "value": round(metrics["test"]["recall@20"], 4),
         "phases": {name: round(seconds, 2) for name, seconds in metrics.get("seconds", {}).items()},
-        "valid_recall": round(metrics["valid"]["recall@20"], 4),
-        "test_recall": round(metrics["test"]["recall@20"], 4),
     }
+
+
+def _of_protocol(run: dict[str, Any]) -> dict[str, Any]:
+    """Its time is that of `fit` alone, without the protocol's own test."""
+    value, seconds = round(run["values"]["both"], 4), round(run["seconds"], 1)
+    return {"steps": run["steps"], "metric": run["metric"], "value": value, "seconds": seconds}
 
 
 def main() -> None:
@@ -84,10 +96,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("jobs", nargs="+", choices=JOBS)
     parser.add_argument("--checkout", type=Path, default=Path(__file__).parents[1])
+    parser.add_argument("--minutes", type=float, default=60, help="after which a job is stopped")
     arguments = parser.parse_args()
     hardware = describe_machine(torch.device("cpu"))["hardware"].rpartition(",")[0]
     for name in arguments.jobs:
-        row = measure(name, arguments.folder.resolve(), arguments.checkout.resolve())
+        row = measure(name, arguments.folder.resolve(), arguments.checkout.resolve(), arguments.minutes)
         print(json.dumps(row | {"hardware": hardware}), flush=True)
 
 

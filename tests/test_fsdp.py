@@ -59,8 +59,10 @@ class Model(nn.Module):
         return self.loss_of(self.layer, self.table, rows)
 
 
-def gradients_of_one_process(model, batches):
+def gradients_of_one_process(model, batches, grad_dtypes):
     """The mean of each batch's gradients, in fp32, as FSDP2 takes it over the ranks."""
+    for weight, grad_dtype in zip(model.parameters(), grad_dtypes, strict=True):
+        weight.grad_dtype = grad_dtype
     each = [torch.autograd.grad(model(batch), list(model.parameters())) for batch in batches]
     return [torch.stack(gradients).float().mean(0) for gradients in zip(*each, strict=True)]
 
@@ -75,13 +77,16 @@ def check(name, shards_layer, dtype, mesh):
         fully_shard(model.layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    # Whether FSDP2 lets a bf16 weight's gradient stay in fp32 depends on the version of torch.
+    grad_dtypes = []
+    model.layer.register_forward_pre_hook(lambda *_: grad_dtypes.append([x.grad_dtype for x in model.parameters()]))
 
     for _ in range(2):  # The second step would show a weight that an op has kept from the first.
         plain.load_state_dict({key: value.full_tensor() for key, value in model.state_dict().items()})
         batches = torch.randint(NODES - 1, (2, ROWS))
-        expected = gradients_of_one_process(plain.to(dtype), batches)
         optimizer.zero_grad()
         model(batches[distributed.rank]).backward()
+        expected = gradients_of_one_process(plain.to(dtype), batches, grad_dtypes[-1])
         actual = [weight.grad.full_tensor() for weight in model.parameters()]
         assert max(map(relative_error, actual, expected)) < 1e-5, (name, shards_layer, dtype)
         optimizer.step()

@@ -96,7 +96,7 @@ def _repeats_apart(lists: Integers, holdout: Holdout, cutoffs: tuple[int, ...]) 
         for kind, (own_hits, counts) in kinds.items():
             if (asks := counts > 0).any():
                 metrics[f"{kind}_recall@{k}"] = float(np.mean(own_hits[asks, :k].sum(1) / counts[asks]))
-        metrics[f"repeat_share@{k}"] = float(is_repeat[:, :k].sum() / max(np.count_nonzero(lists[:, :k] >= 0), 1))
+        metrics[f"repeat_share@{k}"] = float(is_repeat[:, :k].sum() / max(int(np.sum(lists[:, :k] >= 0)), 1))
     return metrics
 
 

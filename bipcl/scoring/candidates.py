@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-import bipcl_kernels as bk
 
 from ..data.holdout import Holdout
 from ..data.sequences import Integers, Sequences
@@ -19,6 +18,8 @@ SLOTS, GPU_SLOTS = 1 << 23, 1 << 27
 """The size of the table that finds an item among a user's candidates."""
 MOST_USERS = 1024
 """At a time, on a CPU."""
+GATHERED_USERS = 256
+"""For so many at a time, the candidates' vectors are gathered."""
 
 
 class Candidates(NamedTuple):
@@ -47,7 +48,8 @@ def find_candidates(scorer: Scorer, valid: Holdout, filter_seen: bool, n_random:
         if not scorer.has_network:
             return scores, items, np.zeros_like(scores)
         ids = torch.as_tensor(items.clip(min=0), device=vectors.device)
-        dots = torch.stack([bk.indexed_scores(one, vectors, ids) for one in users.unbind(1)]).amax(0)
+        parts = zip(ids.split(GATHERED_USERS), users.split(GATHERED_USERS), strict=True)
+        dots = torch.cat([(F.embedding(own, vectors) @ user.mT).amax(2) for own, user in parts])
         return scores, items, dots.cpu().numpy()
 
     scores, items, dots = in_shares(rank, valid.histories)

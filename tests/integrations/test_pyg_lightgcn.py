@@ -1,11 +1,15 @@
 """The LightGCN example against PyTorch Geometric's own."""
 
+# ruff: noqa: E402
+
 from unittest import mock
 
 import pytest
 import torch
 
-pytest.importorskip("torch_geometric")
+from tests.support.libraries import import_pytorch_geometric
+
+import_pytorch_geometric()
 
 from torch_geometric.nn import LightGCN
 from torch_geometric.utils import to_torch_csr_tensor, to_undirected

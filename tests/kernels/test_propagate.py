@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import bipcl_kernels as bk
 from bipcl_kernels import backends
 from bipcl_kernels.propagate import cusparse, hops, reference
+from tests.support.libraries import import_pytorch_geometric
 from tests.support.ops import DTYPES, Target, assert_matches, moved
 
 
@@ -144,7 +145,7 @@ def test_half_precision_rows_are_gathered_without_widening_the_table(monkeypatch
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("weighted", [False, True])
 def test_pytorch_geometrics_lightgcn(target, weighted):
-    model = pytest.importorskip("torch_geometric").nn.LightGCN(45, 8, num_layers=3)
+    model = import_pytorch_geometric().nn.LightGCN(45, 8, num_layers=3)
     edges, weights = torch.randint(40, (2, 200)), torch.rand(200) if weighted else None
     graph = bk.CsrGraph.from_edge_index(edges, 45, weights, normalize="symmetric")
     layer = bk.GraphPropagation(graph, hops=3, mean=True, backend=target.backend).to(target.device)

@@ -70,7 +70,7 @@ def _to_events(source: Source, options: ReadOptions, earlier: Reading, ids_as_te
     reading |= Reading(time_format="row order", day_and_month=None, options=options.to_keep(), left_out=rows.left_out)
     if columns.time:
         keys = [cells[at] for at in columns.time]
-        times, spelling = read_keys(keys, options.time_format, earlier, lambda row: rows.place_of(kept[row]))
+        times, spelling = read_keys(keys, options.time_format, earlier, lambda row: rows.place_of(int(kept[row])))
         reading |= spelling
         if (dates := times.dates()) is not None:
             reading["time_outliers"] = int(np.count_nonzero(far_from_the_rest(dates)))

@@ -92,7 +92,8 @@ def _compares(column: Any, condition: Condition, rows: Rows) -> NDArray[np.bool_
     }
     for problem, is_wrong in problems.items():
         if len(wrong := np.flatnonzero(rows.keep & is_wrong)):
-            raise InputError(f"The {condition.column} {texts[wrong[0]].as_py()!r} {rows.place_of(wrong[0])} {problem}.")
+            first = int(wrong[0])
+            raise InputError(f"The {condition.column} {texts[first].as_py()!r} {rows.place_of(first)} {problem}.")
     return holds
 
 
