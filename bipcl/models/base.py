@@ -13,6 +13,8 @@ from ..settings import Settings
 from .layout import LengthStatistics
 
 PRESETS = ("default", "paper")
+LEAST_HIDDEN = 8
+"""A layer with fewer inputs or outputs is a head, not a hidden one."""
 
 
 class Histories(NamedTuple):
@@ -107,6 +109,12 @@ class Model(nn.Module, ABC):
         return (
             40 * self.settings.batch_size * (math.ceil(self.settings.negatives) + length) * self.item_vectors.shape[1]
         )
+
+    def hidden_matrices(self) -> list[Tensor]:
+        """The weights that Muon trains: those that map one vector of features to another."""
+        linears = [module.weight for module in self.modules() if isinstance(module, nn.Linear)]
+        tables = {self.get_parameter(name) for name in self.item_weights}
+        return [weight for weight in linears if min(weight.shape) >= LEAST_HIDDEN and weight not in tables]
 
     def prepare(self, train: Sequences) -> None:
         """Builds, on the model's device, what `loss` and `refresh` need besides the weights. It is not saved."""

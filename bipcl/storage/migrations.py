@@ -19,6 +19,7 @@ ADDED_IN_2 = {
     "augmented_share": 0.2,
 }
 ADDED_IN_3 = {"causal": False, "edges": 0, "own_row": 0.0}
+ADDED_IN_4 = {"optimizer": "adamw"}
 CUTOFFS_IN_2 = [20, 50]
 
 HELD_OUT_IN_2 = {
@@ -38,7 +39,7 @@ def migrate_model(archive: Archive) -> Archive:
 
 def migrate_checkpoint(archive: Archive) -> Archive:
     saved = archive.description
-    for migrate in (_checkpoint_1_to_2, _checkpoint_2_to_3)[saved["format_version"] - 1 :]:
+    for migrate in (_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4)[saved["format_version"] - 1 :]:
         saved = migrate(saved)
     return Archive(saved, archive.tensors)
 
@@ -72,7 +73,7 @@ def _model_3_to_4(archive: Archive) -> Archive:
     if archive.description["settings"]["links"]:
         for group in ("weights", "weights_alone"):
             tensors[f"{group}.short_links"] = torch.zeros(tensors[f"{group}.links"].shape[1])
-    settings = archive.description["settings"] | {"all_users": False}
+    settings = archive.description["settings"] | {"all_users": False} | ADDED_IN_4
     return Archive(archive.description | {"settings": settings, "completer": None, "whole": None}, tensors)
 
 
@@ -109,6 +110,10 @@ def _checkpoint_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
     if settings["links"]:  # Its recalls included the bonus, so the network's alone would never be a gain on them.
         progress = progress | {"best_recall": -1.0, "gain_recall": -1.0}
     return saved | {"identity": identity, "settings": settings, "given": [], "progress": progress}
+
+
+def _checkpoint_3_to_4(saved: dict[str, Any]) -> dict[str, Any]:
+    return saved | {"settings": ADDED_IN_4 | saved["settings"]}
 
 
 def _added_in_3(model: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ..data.sequences import Sequences
 from ..models.base import Model
 from .batches import BatchSampler
 from .capture import CaptureCheck
+from .optimizer import Optimizer
 from .windows import WindowSampler
 
 WARM_UP_STEPS = 3
@@ -46,13 +47,7 @@ class Step:
         self.sampler = sampler_type(train, model.n_items, settings, device)
         model.history_lengths = self.sampler.history_lengths
         self.dtype = activation_dtype(settings.precision, device)
-        self.optimizer = torch.optim.AdamW(
-            model.parameters(),
-            settings.learning_rate,
-            weight_decay=settings.weight_decay,
-            fused=True,
-            capturable=device.type == "cuda",
-        )
+        self.optimizer = Optimizer(model)
 
     def __call__(self) -> Tensor:
         self.optimizer.zero_grad()

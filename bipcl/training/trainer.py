@@ -103,7 +103,7 @@ class Trainer:
         tensors = {_generator_name(rank): state for rank, state in enumerate(states)}
         for name in ("weights", "averages", "best"):
             tensors |= {f"{name}.{number}": tensor for number, tensor in enumerate(getattr(self, name))}
-        for number, moments in self.step.optimizer.state_dict()["state"].items():
+        for number, moments in enumerate(self.step.optimizer.moments()):
             tensors |= with_prefix(f"optimizer.{number}", moments)
         return dataclasses.asdict(self.progress), tensors
 
@@ -113,9 +113,7 @@ class Trainer:
         for name in ("weights", "averages", "best"):
             for number, tensor in enumerate(getattr(self, name)):
                 tensor.copy_(tensors[f"{name}.{number}"])
-        moments = {number: without_prefix(f"optimizer.{number}", tensors) for number in range(len(self.weights))}
-        state = {number: {name: x.clone() for name, x in saved.items()} for number, saved in moments.items() if saved}
-        self.step.optimizer.load_state_dict(self.step.optimizer.state_dict() | {"state": state})
+        self.step.optimizer.restore([without_prefix(f"optimizer.{at}", tensors) for at in range(len(self.weights))])
         self._generator().set_state(tensors[_generator_name(distributed.rank)])
 
     def _generator(self) -> torch.Generator:

@@ -73,6 +73,9 @@ class Bipcl(Model):
         a_history = length * a_token + attention
         return super().batch_bytes(0) + histories * (a_history // length if s.causal else a_history)
 
+    def hidden_matrices(self) -> list[Tensor]:
+        return [*super().hidden_matrices(), self.item_intents.gate_weight, self.user_intents.gate_weight]
+
     def prepare(self, train: Sequences) -> None:
         graph = cooccurrence_graph(train, self.n_items, self.settings.window, self.settings.edges)  # (2)
         self.graph = graph.to(self.embeddings.device)

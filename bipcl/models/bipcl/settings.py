@@ -82,7 +82,8 @@ DENSE_SETTINGS = {
     "dropout": 0.2,
     "pooling": False,
     "temperature": 0.05,
-    "learning_rate": 0.004,
+    "optimizer": "muon",
+    "learning_rate": 0.006,
     "patience": 2,
 }
 LEAST_DENSE_LOG = 200_000
@@ -94,7 +95,7 @@ def default_settings(shape: LogShape) -> dict[str, Any]:
     is_dense = density >= DENSE_EVENTS and shape.events >= LEAST_DENSE_LOG
     # A step pays for the whole graph and table. With a batch in proportion to those, a pass costs what its events do.
     batch_size = min(max(shape.items // 16, 2048), 32_768, max(shape.events // 8, 256)) // 128 * 128
-    n_negatives = min(2048 if is_dense or shape.items > 30_000 else 1024, 4 * shape.items)
+    n_negatives = min(2048 if shape.items > 30_000 else 1024, 4 * shape.items)
     derived = {
         "max_history": min(max(2 ** math.ceil(math.log2(shape.history)), 32), 128),
         "batch_size": batch_size,
