@@ -32,15 +32,14 @@ done
 protocol last-event "$7"
 protocol later-tenth "$9"
 protocol later-tenth "${10}"
-protocol pass books-tenth
-protocol pass books
 cosine='"loss": "sampled_softmax", "n_negatives": 128, "lightning_module_kwargs": {"logits_t": 0.1},
     "similarity_module_kwargs": {"distance": "cosine"}'
 for data in beauty yelp; do
     sweep default $data --seeds 3
     sweep paper $data --preset paper --seeds 3
     sweep ablations $data --preset paper --ablations
-    OMP_NUM_THREADS=1 bipcl train "${paths[$data]}" --device cpu --out "$runs/run-$data" --overwrite
+    OMP_NUM_THREADS=1 bipcl train "${paths[$data]}" --device cpu --out "$runs/run-$data" --overwrite \
+        --set links=0 patience=4 least_gain=0.03  # The curve is then that of the network alone.
     cp "$runs/run-$data/metrics.json" "$results/run-$data.json"
     peer "$rectools" rectools SASRec $data "{\"lr\": 0.005, \"dropout_rate\": 0.3, \"n_heads\": 2, $cosine}"
     peer "$rectools" rectools HSTU $data "{\"lr\": 0.005, \"dropout_rate\": 0.3, \"n_heads\": 1, $cosine}"

@@ -128,19 +128,6 @@ def completion() -> Rows:
     ]
 
 
-def passes() -> Rows:
-    return [
-        {
-            "synthetic log": data,
-            "events": f"{run['events']:,}",
-            "building the graph and counts": f"{run['prepare_seconds']:.0f} s",
-            "total with one epoch": f"{run['seconds']:.0f} s",
-            "peak memory": f"{run['gib']:.1f} GiB",
-        }
-        for data, (run,) in protocol_runs("pass").items()
-    ]
-
-
 def against_the_paper() -> Rows:
     rows = []
     for data, published in PUBLISHED.items():
@@ -225,7 +212,6 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "protocols": protocols,
     "forecasts": forecasts,
     "completion": completion,
-    "passes": passes,
     "peers": against_peers,
     "dsie games": lambda: dsie("games"),
     "dsie beauty": lambda: dsie("beauty"),

@@ -36,7 +36,9 @@ part() {
 warm_up() {
     local limit=(timeout --kill-after 1 "$1")
     echo "== compiling"
-    "${limit[@]}" "${bench[@]}" step "${full[@]}" --data "$beauty" > /dev/null 2>&1 &
+    for preset in default paper; do
+        "${limit[@]}" "${bench[@]}" step "${full[@]}" --preset $preset --data "$beauty" > /dev/null 2>&1 &
+    done
     for op in "${ops[@]}"; do
         "${limit[@]}" "${bench[@]}" "$op" "${full[@]}" > /dev/null 2>&1 &
     done
@@ -46,11 +48,12 @@ warm_up() {
 {
     part 150 python3 -m pytest -q -m gpu -n "$workers" --tb=short -r fE
     warm_up 70
-    part 70 "${bench[@]}" step "${full[@]}" --data "$beauty" --out "$results/gpu-step.json"
-    part 60 "${bench[@]}" step --data "$books" --out "$results/gpu-step-books.json"
+    part 45 "${bench[@]}" step "${full[@]}" --data "$beauty" --out "$results/gpu-step-default.json"
+    part 45 "${bench[@]}" step "${full[@]}" --preset paper --data "$beauty" --out "$results/gpu-step.json"
+    part 40 "${bench[@]}" step --preset paper --data "$books" --out "$results/gpu-step-books.json"
     part 150 "${bench[@]}" "${ops[@]}" "${full[@]}" --out "$results/gpu-ops.json"
     part 35 "${sanitizer[@]}" python3 -m pytest -q -r fE tests/kernels -k "cuda-triton and matches and dtype1"
-    part 25 "${bench[@]}" step --model dsie --data "$beauty" --out "$results/gpu-step-dsie.json"
+    part 25 "${bench[@]}" step --model dsie --preset paper --data "$beauty" --out "$results/gpu-step-dsie.json"
     part 25 sh -c 'python3 bench/swaps.py > "$0.new" && mv "$0.new" "$0"' "$results/gpu-swaps.json"
     exit $failed
 } | tee "$results/gpu.log"

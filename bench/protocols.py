@@ -3,7 +3,6 @@
 python bench/protocols.py last-event FILE    FILE has one `user item item …` line a user
 python bench/protocols.py next-month FILE    FILE is Online Retail's invoices
 python bench/protocols.py later-tenth FILE   FILE is an event log with a column `timestamp`
-python bench/protocols.py pass SIZE          one pass over a generated log, such as books or books-tenth
 """
 
 import argparse
@@ -23,10 +22,7 @@ from bipcl.data.holdout import Holdout
 from bipcl.data.ids import positions_in
 from bipcl.evaluation.protocol import Asked
 from bipcl.evaluation.results import compare
-from bipcl.scoring.bonus_fit import counted_scorer
-from bipcl.tools.bench.logs import SIZES, generate_log
-from bipcl.tools.bench.measure import describe_machine, peak_process_bytes
-from bipcl.training.trainer import Trainer
+from bipcl.tools.bench.measure import describe_machine
 
 
 def last_event(path: str, model: Recommender) -> dict[str, Any]:
@@ -56,24 +52,6 @@ def later_tenth(path: str, model: Recommender) -> dict[str, Any]:
     is_later = log.timestamp > log.timestamp.quantile(0.9)
     seconds = _fit(model, log[~is_later])
     return _on_later_events(model, log[is_later]) | {"seconds": seconds, "data": Path(path).parent.name}
-
-
-def one_pass(size: str, model: Recommender) -> dict[str, Any]:
-    """The graph, the counts and as many steps as there are targets for, without validation."""
-    log, started = generate_log(SIZES[size]), time.perf_counter()
-    settings = model.recipe.settings_for(log)
-    trainer = Trainer(model.recipe.new_model(settings, len(log.item_ids)), log.sequences, show_progress=False)
-    scorer = counted_scorer(trainer.average, log)
-    prepare_seconds = time.perf_counter() - started
-    trainer.run_for((len(log) - len(log.user_ids)) // settings.batch_size, "pass")
-    assert scorer.bonus is not None
-    return {
-        "events": len(log),
-        "steps": trainer.progress.steps,
-        "prepare_seconds": prepare_seconds,
-        "seconds": time.perf_counter() - started,
-        "gib": peak_process_bytes() / 2**30,
-    }
 
 
 def _fit(model: Recommender, log: pd.DataFrame, **reading: Any) -> float:
@@ -112,7 +90,7 @@ def _summary(results: dict[str, Any], metric: str, model: Recommender) -> dict[s
 
 
 def main() -> None:
-    protocols = {"last-event": last_event, "next-month": next_month, "later-tenth": later_tenth, "pass": one_pass}
+    protocols = {"last-event": last_event, "next-month": next_month, "later-tenth": later_tenth}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("protocol", choices=protocols)
     parser.add_argument("data")

@@ -8,11 +8,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from rectools_swap import tables as rectools_tables
+from whole_runs import JOBS
 
 from bipcl.tools.bench.cases import CASES
+from bipcl.tools.bench.measure import machine_line
 from bipcl.tools.bench.tables import best_rival, op_cells, size_of, step_cells
 
 ROOT = Path(__file__).parents[1]
+EARLIER_COMMIT = "204c3f1"
+PHASES = ("split", "graph", "counts", "steps", "validation", "bonus", "completion", "test", "refit")
 DEVICES = {"cpu": "CPU", "gpu": "GPU"}
 INTRODUCTION = """# Benchmark results
 
@@ -150,6 +154,41 @@ def interpreted(run: dict[str, Any]) -> str:
     )
 
 
+def whole_runs() -> list[str]:
+    """Each job of this checkout beside the same job of version 0.3.0."""
+    runs = [json.loads(line) for line in (ROOT / "bench/results/whole-runs.jsonl").read_text().splitlines()]
+    earlier = {run["job"]: run for run in runs if run["checkout"] == EARLIER_COMMIT}
+    own = [run for run in runs if run["checkout"] != EARLIER_COMMIT]
+
+    def cells(run: dict[str, Any], before: dict[str, Any] | None) -> dict[str, str]:
+        def both(name: str, form: str) -> str:
+            return " / ".join(format(one[name], form) if one and name in one else "–" for one in (run, before))
+
+        ratio = f"{'' if before['finished'] else 'over '}{before['seconds'] / run['seconds']:.1f}×" if before else "–"
+        return {
+            "job": JOBS[run["job"]].title,
+            "threads": str(run["threads"]),
+            "seconds": both("seconds", ",.0f") + ", unfinished" * bool(before and not before["finished"]),
+            "speed-up": ratio,
+            "GiB": both("gib", ".1f"),
+            "steps": both("steps", ","),
+            "test": f"{run['metric']} {both('value', '.4f')}" if "metric" in run else "–",
+        }
+
+    phases = [
+        {"seconds": JOBS[run["job"]].title} | {name: f"{run['phases'].get(name, 0):.1f}" for name in PHASES}
+        for run in own
+        if run.get("phases")
+    ]
+    return [
+        "### Whole runs",
+        f"{own[0]['hardware']}. Where a cell has two figures, the first is this version's and the second is 0.3.0's.",
+        table([cells(run, earlier.get(run["job"])) for run in own]),
+        "The phases of those runs, which leave out starting Python, reading the log and saving the model:",
+        table(phases),
+    ]
+
+
 def summary(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     """For each op, its ratios to the best rival over all sizes and dtypes, with backward if it has one."""
     lines = []
@@ -173,13 +212,20 @@ def section(device: str) -> list[str]:
         return ["Not measured."]
     first, rows = (
         next(run for run in runs if "peak_gflops" in run),
-        [row | {"version": run["versions"]["bipcl"]} for run in runs for row in run.get("rows", [])],
+        [row | {"machine": machine_line(run)} for run in runs for row in run.get("rows", [])],
     )
     versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items() if name != "bipcl")
     peaks = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in first["peak_gflops"].items())
     parts = [f"{first['hardware']}; {versions}.\nMeasured limits: {peaks}, {first['peak_gb_per_second']:,.0f} GB/s."]
-    if steps := [step_cells(row) | {"version": row["version"]} for row in rows if "step_ms" in row]:
-        parts += ["### The whole step and the whole test, paper preset", table(steps)]
+    if device == "cpu":
+        parts += whole_runs()
+    if steps := [step_cells(row) | {"measured on": row["machine"]} for row in rows if "step_ms" in row]:
+        parts += ["### The whole step and the whole test", table(steps)]
+    if routes := [run for run in runs if "routes" in run]:
+        parts += ["### What each special route gains"]
+        parts += [
+            part for run in routes for part in (f"{machine_line(run)}:", table(list(map(route_cells, run["routes"]))))
+        ]
     for run in runs:
         if "reading" in run:
             parts += ["### Reading and serving", table(serving(run))]
@@ -193,8 +239,6 @@ def section(device: str) -> list[str]:
             least, most = run["changing"][0]["rows"]
             parts += ["### A new shape in every call", f"1,000 calls with backward, on {least} to {most:,} rows of 64."]
             parts += [table(list(map(changing_cells, run["changing"])))]
-        if "routes" in run:
-            parts += ["### What each special route gains", table(list(map(route_cells, run["routes"])))]
         if "first_run" in run:
             parts += ["### Compiling the README's example with a cold cache"]
             parts += [table([{name: str(cell) for name, cell in row.items()} for row in run["first_run"]])]
@@ -212,7 +256,7 @@ def section(device: str) -> list[str]:
         parts += ["### Ops", f"![Speed-up of each op over its best rival]({device}-ops.png)"]
     for op in dict.fromkeys(row["op"] for row in ops):
         own = [row for row in ops if row["op"] == op]
-        parts += [f"#### {op}", f"Version {own[0]['version']}.", table(list(map(op_cells, own)))]
+        parts += [f"#### {op}", f"{own[0]['machine']}.", table(list(map(op_cells, own)))]
     return parts
 
 

@@ -1,6 +1,6 @@
 """Races each special route of the CPU's fallbacks against its neighbour, which a changed constant makes the op take.
 
-    python bench/routes.py > bench/results/cpu-routes.json
+    python bench/routes.py [OP …] > bench/results/cpu-routes.json
 
 A route is kept only if it is a fifth faster at a size that people use.
 """
@@ -132,5 +132,6 @@ def measure(route: Route) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    results = describe_machine(CPU) | {"routes": list(map(measure, ROUTES))}
+    chosen = [route for route in ROUTES if route.op in sys.argv[1:] or not sys.argv[1:]]
+    results = describe_machine(CPU) | {"routes": list(map(measure, chosen))}
     print(json.dumps(results).replace('{"route": "', '\n{"route": "'))

@@ -31,23 +31,25 @@ GENERATED = {
 
 
 class Job(NamedTuple):
+    title: str
     command: str
-    """Python's arguments. CHECKOUT stands for the checkout, and RUNS for the folder of its models."""
+    """Python's arguments. CHECKOUT stands for the checkout, RUNS for the folder of its models, and NAME for the job."""
     threads: int = 2
 
 
-def _train(data: str, threads: int = 2) -> Job:
-    return Job(f"-m bipcl train {data} --device cpu --out RUNS/NAME --overwrite", threads)
-
-
+TRAIN, PROTOCOL = "-m bipcl train --device cpu --out RUNS/NAME --overwrite", "CHECKOUT/bench/protocols.py"
+FORTY_STEPS = f"{TRAIN} --max-steps 40"
+ALL_USERS = "-m bipcl recommend RUNS/100k-items --all-users --device cpu --out RUNS/lists.parquet"
 JOBS = {
-    "shop": Job("CHECKOUT/bench/protocols.py next-month invoices.csv.gz"),
-    "movielens": Job("CHECKOUT/bench/protocols.py last-event movielens-1m.txt"),
-    "beauty": _train("beauty"),
-    "grocer": _train("ta-feng.csv"),
-    "books": _train("books.csv"),
-    **{name: _train(f"{name}.csv --max-steps 40", threads=1) for name in ("10k-items", "100k-items", "1m-items")},
-    "all-users": Job("-m bipcl recommend RUNS/100k-items --all-users --device cpu --out RUNS/lists.parquet", threads=1),
+    "shop": Job("`fit`, the shop", f"{PROTOCOL} next-month invoices.csv.gz"),
+    "movielens": Job("`fit`, MovieLens 1M", f"{PROTOCOL} last-event movielens-1m.txt"),
+    "beauty": Job("`train`, Beauty", f"{TRAIN} beauty"),
+    "grocer": Job("`train`, Ta-Feng", f"{TRAIN} ta-feng.csv"),
+    "books": Job("`train`, Books' size", f"{TRAIN} books.csv"),
+    "10k-items": Job("40 steps, 10,000 items", f"{FORTY_STEPS} 10k-items.csv", threads=1),
+    "100k-items": Job("40 steps, 100,000 items", f"{FORTY_STEPS} 100k-items.csv", threads=1),
+    "1m-items": Job("40 steps, 1,000,000 items", f"{FORTY_STEPS} 1m-items.csv", threads=1),
+    "all-users": Job("`recommend --all-users`, 100,000 items", ALL_USERS, threads=1),
 }
 
 

@@ -1,6 +1,6 @@
 """AdamW, and with `optimizer=muon` Muon for the hidden layers' matrices.
 
-Muon (Jordan et al., 2024) moves a matrix equally far along all directions of its momentum, however weak some of them are.
+Muon (Jordan et al., 2024) moves a matrix equally far along all directions of its momentum, weak or strong.
 `torch.optim.Muon` finds those in bfloat16, which on a processor without it takes longer than the rest of the step.
 """
 

@@ -57,7 +57,7 @@ def test_a_step_whose_fallbacks_read_the_device_is_not_captured(capture, monkeyp
 @pytest.mark.interpreter
 def test_a_step_on_the_kernels_is_captured(capture, monkeypatch):
     take_gpu_route(monkeypatch)
-    step = GraphedStep(make_model(), SPLIT.train)
+    step = GraphedStep(make_model(optimizer="muon"), SPLIT.train)
     step.calls = WARM_UP_STEPS - 2
     assert all(step().isfinite() for _ in range(3))
     capture.assert_called_once()

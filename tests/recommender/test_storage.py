@@ -15,7 +15,7 @@ from bipcl import InputError, Interactions, Recommender
 from bipcl.models.bipcl.settings import BipclSettings
 from bipcl.storage import archive
 from bipcl.storage.archive import FORMAT_VERSION
-from bipcl.storage.migrations import migrate_model
+from bipcl.storage.migrations import migrate_checkpoint, migrate_model
 from tests.support.logs import TINY, as_events, ring_walks
 
 FIXTURES = Path(__file__).parent / "saved_models"
@@ -71,6 +71,10 @@ def test_a_run_of_format_1_resumes_with_the_preset_of_its_day(tmp_path):
         run = Recommender(**settings, max_steps=steps).fit(as_events(ring_walks(30, 20)), out=tmp_path, resume=True)
         assert run.metrics["steps"] == steps and run.metrics["curve"][:1] == began["progress"]["curve"]
         assert run.fitted.scorer.bonus is None
+    assert (
+        migrate_checkpoint(archive.read_archive(FIXTURES / "format2-run/checkpoint"))[0]["settings"]["optimizer"]
+        == "adamw"
+    )
 
 
 def test_a_run_of_format_2_resumes_with_its_split_through_baskets(tmp_path):
