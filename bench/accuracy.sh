@@ -55,6 +55,11 @@ for data in games beauty; do
     seeds=$([[ $data == games ]] && echo 2 || echo 1)
     sweep dsie $data --model dsie
     sweep dsie-ablations $data --model dsie --preset paper --ablations --seeds "$seeds"
+    network=(--model dsie --max-steps 1200 --set links=0 validate_every=400)
+    sweep dsie-study-parts $data "${network[@]}" --ablations
+    for values in agreement_temperature=0.3,0.1,1 layers=3,1,5 interests=3,1,6; do
+        sweep "dsie-study-${values%=*}" $data "${network[@]}" --vary $values
+    done
     peer "$rectools" rectools popular $data {}
     for model in SINE GRU4Rec; do
         peer "$recbole" recbole $model $data '{"learning_rate": 0.003, "train_batch_size": 1024, "embedding_size": 128}'

@@ -17,6 +17,7 @@ PUBLISHED = {
     "yelp": (0.1228, 0.2190, 0.0963, 0.1274, 0.2343, 0.3943),
 }
 TIMED_LOGS = {"invoices": "The shop", "steam": "Steam", "beauty_timed": "Timed Beauty"}
+DSIE_STUDIES = ("parts", "agreement_temperature", "layers", "interests")
 PUBLISHED_ABLATIONS = {
     "beauty": (0.1277, 0.1118, 0.1222, 0.1186, 0.1217, 0.1204, 0.1115, 0.1198, 0.1230),
     "yelp": (0.1228, 0.1067, 0.1174, 0.1142, 0.1160, 0.1158, 0.1106, 0.1133, 0.1175),
@@ -193,6 +194,23 @@ def dsie(data: str) -> Rows:
     return [*rows, {data: "Most popular"} | {name: peer_cell(popular["kept"]["test"], name) for name in names}]
 
 
+def dsie_studies() -> Rows:
+    """Each study's first run has the default settings, and is shown once."""
+    columns = {}
+    for data in ("games", "beauty"):
+        studies = [sweep(f"dsie-study-{name}-{data}") for name in DSIE_STUDIES]
+        columns[data] = [studies[0][0], *(run for study in studies for run in study[1:])]
+    rows: Rows = [{"recall@20": run["variant"]} for run in columns["games"]]
+    for data, runs in columns.items():
+        for row, run in zip(rows, runs, strict=True):
+            for part in ("valid", "test"):
+                is_first = row is rows[0]
+                row[f"{data}, {part}"] = (
+                    cell(run, f"{part} recall@20") if is_first else cell(run, f"{part} gain@20", "+")
+                )
+    return rows
+
+
 def plot() -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     for axes, data in zip(figure.subplots(1, 2, sharey=True), PUBLISHED, strict=True):
@@ -213,6 +231,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "forecasts": forecasts,
     "completion": completion,
     "peers": against_peers,
+    "dsie studies": dsie_studies,
     "dsie games": lambda: dsie("games"),
     "dsie beauty": lambda: dsie("beauty"),
 }

@@ -63,6 +63,8 @@ class LogShape(NamedTuple):
     """The median, over events, of the number of their user's events."""
     targets: float
     """How many items validation asks for from one history, on average."""
+    processes: int = 1
+    """How many train together."""
 
     @classmethod
     def of(cls, train: Sequences, n_items: int, targets: float = 1.0) -> "LogShape":

@@ -36,6 +36,7 @@ class Recipe:
             shape = LogShape.of(data.sequences, len(data.item_ids))
         else:
             shape = LogShape.of(data.train, len(data.trained_items()), float(data.valid.target_counts.mean()))
+        shape = shape._replace(processes=distributed.world_size)
         return self.model_type.settings_type.of(self.model_type.preset_for(self.preset, shape) | self.overrides)
 
     @contextlib.contextmanager

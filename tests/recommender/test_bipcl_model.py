@@ -252,3 +252,12 @@ def test_the_windows_negatives_are_uniform_and_seldom_repeat(count):
     counts = torch.stack([sampler().negatives.bincount(minlength=N_ITEMS) for _ in range(1500)])
     torch.testing.assert_close(counts.float().mean(0), torch.full((N_ITEMS,), count / N_ITEMS), rtol=0.2, atol=0)
     assert counts.max() <= count // N_ITEMS + 2
+
+
+@pytest.mark.parametrize(
+    ("events", "processes", "batch_size"),
+    [(10**8, 1, 2048), (10**8, 8, 16_384), (2 * 10**6, 8, 4096), (200_000, 8, 2048), (200_000, 3, 1920), (50, 8, 1024)],
+)
+def test_the_default_batch_grows_with_the_processes_while_an_epoch_stays_long(events, processes, batch_size):
+    shape = LogShape(items=10_000, events=events, history=10, targets=1, processes=processes)
+    assert Bipcl.preset_for("default", shape)["batch_size"] == batch_size

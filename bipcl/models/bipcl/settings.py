@@ -88,13 +88,17 @@ DENSE_SETTINGS = {
 }
 LEAST_DENSE_LOG = 200_000
 """Fewer events do not pay for the larger network."""
+BATCH_UNIT = 128
+"""Each process's share of a batch is whole rows of the longest `max_history`."""
+LEAST_EPOCH_STEPS = 400
+"""The batch grows with the processes while an epoch keeps so many steps. Past that, a larger batch saves hardly any."""
 
 
 def default_settings(shape: LogShape) -> dict[str, Any]:
     density = shape.events / shape.items
     is_dense = density >= DENSE_EVENTS and shape.events >= LEAST_DENSE_LOG
-    # A step pays for the whole graph and table. With a batch in proportion to those, a pass costs what its events do.
-    batch_size = min(max(shape.items // 16, 2048), 32_768, max(shape.events // 8, 256)) // 128 * 128
+    batch_size = _batch_size(shape)
+    round_steps = shape.events // batch_size // (1 if is_dense else 2)  # A dense log is learnt over many more epochs.
     n_negatives = min(2048 if shape.items > 30_000 else 1024, 4 * shape.items)
     derived = {
         "max_history": min(max(2 ** math.ceil(math.log2(shape.history)), 32), 128),
@@ -103,9 +107,17 @@ def default_settings(shape: LogShape) -> dict[str, Any]:
         "horizon": 5 if shape.targets > 1.25 else 1,
         "links": 256 if shape.items <= 30_000 else 96 if shape.items <= 500_000 else 48,
         "own_row": 100.0 if density >= OWN_ROW_EVENTS else 0.0,
-        "validate_every": min(max(round(shape.events // batch_size, -2), 200), 1000),
+        "validate_every": min(max(round(round_steps, -2), 200), 1000),
     }
     return DEFAULT_SETTINGS | (DENSE_SETTINGS if is_dense else {}) | derived
+
+
+def _batch_size(shape: LogShape) -> int:
+    # A step pays for the whole graph and table. With a batch in proportion to those, a pass costs what its events do.
+    alone = min(max(shape.items // 16, 2048), 32_768, max(shape.events // 8, 256))
+    together = max(alone, min(alone * shape.processes, shape.events // LEAST_EPOCH_STEPS))
+    unit = BATCH_UNIT * shape.processes
+    return max(together // unit, 1) * unit
 
 
 def paper_settings(n_items: int) -> dict[str, Any]:
