@@ -37,7 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 0.01,
         "weight_decay": 0.1,
         "averaging": 0.997,
-        "patience": 4,
+        "patience": 8,  # This network goes on learning long after its first gains.
         "least_gain": 0.005,
     },
 }
