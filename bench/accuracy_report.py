@@ -86,7 +86,6 @@ def protocols() -> Rows:
                 "best baseline": f"{means[baseline]:.4f}, {baseline}",
                 "best published": elsewhere,
                 "seeds": str(len(runs)),
-                "time per run": f"{sum(run['seconds'] for run in runs) / len(runs):.0f} s",
             }
         )
     return rows

@@ -24,6 +24,8 @@ from ..storage.archive import with_prefix, without_prefix
 from .step import make_step
 
 GPU_STEPS_PER_SYNC = 25
+FRESH_LAG, TRAINED_LAG = 9, 2
+"""Early on, the average's decay is steps / (steps + lag). It must soon forget random weights, but not trained ones."""
 
 
 class DivergenceError(InputError):
@@ -52,8 +54,9 @@ class Progress:
 class Trainer:
     """Trains `model`. What comes out is `average`, a model with the moving average of its weights."""
 
-    def __init__(self, model: Model, train: Sequences, show_progress: bool) -> None:
+    def __init__(self, model: Model, train: Sequences, show_progress: bool, is_trained: bool = False) -> None:
         self.settings, self.show_progress = model.settings, show_progress
+        self.lag = TRAINED_LAG if is_trained else FRESH_LAG
         self.step = make_step(model, train)
         model.prepare(train)
         self.average = _twin_of(model).requires_grad_(False).eval()
@@ -137,7 +140,7 @@ class Trainer:
             for _ in range(min(burst, steps - done)):
                 losses.append(self.step())
                 progress.steps += 1
-                decay = min(self.settings.averaging, progress.steps / (progress.steps + 9))
+                decay = min(self.settings.averaging, progress.steps / (progress.steps + self.lag))
                 get_ema_multi_avg_fn(decay)(self.averages, self.weights, None)
             total += distributed.mean(torch.stack(losses).sum()).item()
             if not math.isfinite(total):

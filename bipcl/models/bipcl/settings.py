@@ -83,7 +83,7 @@ DENSE_SETTINGS = {
     "pooling": False,
     "temperature": 0.05,
     "optimizer": "muon",
-    "learning_rate": 0.006,
+    "learning_rate": 0.005,
     "patience": 2,
 }
 LEAST_DENSE_LOG = 200_000
