@@ -61,7 +61,7 @@ class Optimizer:
         ]
 
     def restore(self, moments: list[Moments]) -> None:
-        saved = dict(zip(self.model.parameters(), moments, strict=True))
+        saved: dict[Tensor, Moments] = dict(zip(self.model.parameters(), moments, strict=True))
         for matrix, momentum in self.momenta.items():
             momentum.copy_(saved[matrix]["momentum"])
         copies = [{name: x.clone() for name, x in saved[weight].items()} for weight in self.others]
