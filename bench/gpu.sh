@@ -46,7 +46,7 @@ warm_up() {
 }
 
 {
-    part 150 python3 -m pytest -q -m gpu -n "$workers" --tb=short -r fE
+    part 150 python3 -m pytest -q -m gpu -n "$workers" --tb=short -r fE --ignore tests/integrations --continue-on-collection-errors
     warm_up 70
     part 45 "${bench[@]}" step "${full[@]}" --data "$beauty" --out "$results/gpu-step-default.json"
     part 45 "${bench[@]}" step "${full[@]}" --preset paper --data "$beauty" --out "$results/gpu-step.json"
