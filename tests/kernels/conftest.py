@@ -6,7 +6,7 @@ import torch
 from bipcl_kernels import cross_entropy, precision, products, tilings
 from bipcl_kernels.cross_entropy.fallback import one_way, softmax, two_way
 from bipcl_kernels.intent_fusion import fallback as fusion_fallback
-from tests.support.ops import Target
+from tests.support.ops import Target, poison_fresh_memory
 
 
 def as_if_medium(monkeypatch):
@@ -77,22 +77,11 @@ with torch.device("cpu"):
     torch.empty(0)
 
 
-def poisoned(allocate):
-    def allocate_nan(*args, **kwargs):
-        tensor = allocate(*args, **kwargs)
-        if tensor.dtype == torch.uint8:
-            return tensor.fill_(255)  # These bytes are NaN in every float dtype.
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
-
-    return allocate_nan
-
-
 def prepare(request, monkeypatch):
     target, adjust = request.param
     if adjust:
         adjust(monkeypatch)
-    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
-        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+    poison_fresh_memory(monkeypatch)
     return target
 
 

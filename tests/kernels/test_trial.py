@@ -15,7 +15,7 @@ from bipcl_kernels import backends, trial
 from bipcl_kernels.perturb.reference import perturb
 from tests.kernels.test_every_op import OPS as TRAINED_OPS
 from tests.support.logs import as_events, ring_walks
-from tests.support.ops import DTYPES, assert_matches, forget_plans, results
+from tests.support.ops import DTYPES, assert_matches, forget_plans, poison_fresh_memory, results
 
 pytestmark = pytest.mark.interpreter
 triton = pytest.importorskip("triton", reason="needs triton")
@@ -56,6 +56,7 @@ def launches(monkeypatch):
         original(self, tensors)
 
     seen = Launches()
+    poison_fresh_memory(monkeypatch)  # Reused memory may hold the right values already, which would hide a sabotage.
     monkeypatch.setattr(backends, "on_gpu", lambda x: True)
     monkeypatch.setattr(trial, "failures", {})
     monkeypatch.setattr(launch.Launcher, "_interpret", interpret)

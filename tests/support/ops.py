@@ -24,6 +24,21 @@ def forget_plans():
             getattr(module._launcher, "cache_clear", lambda: None)()
 
 
+def poisoned(allocate):
+    def allocate_nan(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        if tensor.dtype == torch.uint8:
+            return tensor.fill_(255)  # These bytes are NaN in every float dtype.
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
+
+    return allocate_nan
+
+
+def poison_fresh_memory(monkeypatch):
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+
+
 def results(function, inputs, dtype, device="cpu"):
     """The outputs, then the inputs' gradients for fixed random output gradients."""
     leaves = [x.detach().to(device, dtype).requires_grad_() for x in inputs]
