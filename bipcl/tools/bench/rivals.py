@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bipcl_kernels.intent_fusion.reference import intent_fusion
@@ -80,11 +81,29 @@ class _AutocastObjective(Objective):
             return super().forward(batch, dtype)
 
 
+def compile_step(step: Step, objective: Any) -> None:
+    """Empty windows keep a batch's shapes fixed, as on a GPU. Otherwise the compiler would give up after a few."""
+    draw = step.sampler
+
+    def padded() -> Batch | Windows:
+        batch = draw()
+        if not isinstance(batch, Windows):
+            return batch
+        size = len(batch.items)
+        return batch._replace(offsets=F.pad(batch.offsets, (0, size + 1 - len(batch.offsets)), value=size))
+
+    if step.model.item_vectors.is_cpu:
+        step.sampler = cast(Any, padded)
+    step.objective = torch.compile(objective, dynamic=False)
+
+
 def rival_step(rival: Rival, model: Model, train: Sequences) -> Step:
     """Raises if it cannot be compiled or captured here."""
     step = (GraphedStep if rival.captured else Step)(model, train)
     objective: Any = (_AutocastObjective if rival.autocast else Objective)(model)
-    step.objective = torch.compile(objective, dynamic=False) if rival.compiled else objective
+    step.objective = objective
+    if rival.compiled:
+        compile_step(step, objective)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The step cannot be captured")
         for _ in range(WARM_UP_STEPS + 1 if rival.captured else 1):

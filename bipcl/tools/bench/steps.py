@@ -18,7 +18,7 @@ from ...scoring.ranker import Ranking
 from ...scoring.scorer import Scorer
 from ...training.step import WARM_UP_STEPS, Step, make_step
 from .measure import Work, describe_error, peak_process_bytes, race, seconds_of
-from .rivals import PLAIN_MODELS, STATIC_MODELS, rival_step, rivals_on
+from .rivals import PLAIN_MODELS, STATIC_MODELS, compile_step, rival_step, rivals_on
 
 
 class PlainRanker(Scorer):
@@ -61,7 +61,7 @@ def bench_step(
     absent = {}
     if compiled:
         twin = make_step(like_the_model(fast_type, settings.precision), split.train)
-        twin.objective = torch.compile(twin.objective, dynamic=False)
+        compile_step(twin, twin.objective)
         try:
             steps["bipcl compiled"] = _warmed(twin, WARM_UP_STEPS + 2)
         except Exception as error:
