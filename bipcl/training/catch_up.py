@@ -29,7 +29,7 @@ def catch_up(
     events = events.in_catalogue(catalogue_of(events.sequences, events.item_ids))
     with recipe.seeded():
         model = heir_of(old, recipe, events.item_ids, fresh_scale=1.0 if steps else UNTRAINED_SCALE)
-        trainer = Trainer(model, events.sequences, show_progress, is_trained=True)
+        trainer = Trainer(model, events.sequences, show_progress)
         trainer.run_for(steps, title)
     model, run = trainer.average, describe_run(recipe, trainer) | describe_bonus(old.scorer)
     del trainer  # The counts need its memory.

@@ -54,9 +54,8 @@ class Progress:
 class Trainer:
     """Trains `model`. What comes out is `average`, a model with the moving average of its weights."""
 
-    def __init__(self, model: Model, train: Sequences, show_progress: bool, is_trained: bool = False) -> None:
+    def __init__(self, model: Model, train: Sequences, show_progress: bool) -> None:
         self.settings, self.show_progress = model.settings, show_progress
-        self.lag = TRAINED_LAG if is_trained else FRESH_LAG
         self.step = make_step(model, train)
         model.prepare(train)
         self.average = _twin_of(model).requires_grad_(False).eval()
@@ -72,7 +71,8 @@ class Trainer:
             while progress.steps < self._last_step():
                 started = time.perf_counter()
                 try:
-                    loss = self._train(min(self.settings.validate_every, self._last_step() - progress.steps), bar)
+                    steps = min(self.settings.validate_every, self._last_step() - progress.steps)
+                    loss = self._train(steps, FRESH_LAG, bar)
                 except DivergenceError as error:
                     if not self.best:
                         raise
@@ -92,11 +92,11 @@ class Trainer:
         self.average.refresh()
 
     def run_for(self, steps: int, title: str) -> None:
-        """A fixed number of steps, without validation."""
+        """A fixed number of steps from trained weights, without validation."""
         started = time.perf_counter()
         if steps:
             with self._bar(title, steps) as bar:
-                self._train(steps, bar)
+                self._train(steps, TRAINED_LAG, bar)
         self.average.refresh()
         self.progress.train_seconds = time.perf_counter() - started
 
@@ -131,7 +131,7 @@ class Trainer:
         s = self.settings
         return min(s.max_steps, self.progress.gain_step + s.patience * s.validate_every)
 
-    def _train(self, steps: int, bar: ProgressBar) -> float:
+    def _train(self, steps: int, lag: int, bar: ProgressBar) -> float:
         """Returns the mean loss."""
         progress, total = self.progress, 0.0
         burst = 1 if self.weights[0].is_cpu else GPU_STEPS_PER_SYNC
@@ -140,7 +140,7 @@ class Trainer:
             for _ in range(min(burst, steps - done)):
                 losses.append(self.step())
                 progress.steps += 1
-                decay = min(self.settings.averaging, progress.steps / (progress.steps + self.lag))
+                decay = min(self.settings.averaging, progress.steps / (progress.steps + lag))
                 get_ema_multi_avg_fn(decay)(self.averages, self.weights, None)
             total += distributed.mean(torch.stack(losses).sum()).item()
             if not math.isfinite(total):

@@ -19,6 +19,8 @@ class WindowSampler:
     """
 
     history_lengths = None
+    keeps_shapes = False
+    """Whether shapes are static on a CPU too, for a step that is compiled."""
 
     def __init__(self, train: Sequences, n_items: int, settings: Settings, device: torch.device) -> None:
         check_batches(train, settings)
@@ -59,5 +61,6 @@ class WindowSampler:
     def _offsets(self, begins_window: Tensor) -> Tensor:
         """With static shapes, there is room for each token to be a window. The spare ones are empty."""
         counted = begins_window.cumsum(0)
-        n_windows = len(counted) if layout.needs_static_shapes(counted) else int(counted[-1])
+        is_static = self.keeps_shapes or layout.needs_static_shapes(counted)
+        n_windows = len(counted) if is_static else int(counted[-1])
         return torch.searchsorted(counted, torch.arange(n_windows + 1, device=self.device), right=True)

@@ -71,10 +71,11 @@ def test_a_run_of_format_1_resumes_with_the_preset_of_its_day(tmp_path):
         run = Recommender(**settings, max_steps=steps).fit(as_events(ring_walks(30, 20)), out=tmp_path, resume=True)
         assert run.metrics["steps"] == steps and run.metrics["curve"][:1] == began["progress"]["curve"]
         assert run.fitted.scorer.bonus is None
-    assert (
-        migrate_checkpoint(archive.read_archive(FIXTURES / "format2-run/checkpoint"))[0]["settings"]["optimizer"]
-        == "adamw"
-    )
+
+
+def test_a_run_from_before_muon_stays_on_adamw():
+    saved = migrate_checkpoint(archive.read_archive(FIXTURES / "format2-run/checkpoint")).description
+    assert saved["settings"]["optimizer"] == "adamw"
 
 
 def test_a_run_of_format_2_resumes_with_its_split_through_baskets(tmp_path):

@@ -2,10 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bipcl_kernels.intent_fusion.reference import intent_fusion
@@ -16,6 +15,7 @@ from ...models.base import Batch, Model, Windows
 from ...models.bipcl.reference import PlainBipcl
 from ...models.dsie.reference import PlainDsie
 from ...training.step import WARM_UP_STEPS, GraphedStep, Objective, Step
+from ...training.windows import WindowSampler
 from .sparse import hop
 
 
@@ -81,29 +81,19 @@ class _AutocastObjective(Objective):
             return super().forward(batch, dtype)
 
 
-def compile_step(step: Step, objective: Any) -> None:
-    """Empty windows keep a batch's shapes fixed, as on a GPU. Otherwise the compiler would give up after a few."""
-    draw = step.sampler
-
-    def padded() -> Batch | Windows:
-        batch = draw()
-        if not isinstance(batch, Windows):
-            return batch
-        size = len(batch.items)
-        return batch._replace(offsets=F.pad(batch.offsets, (0, size + 1 - len(batch.offsets)), value=size))
-
-    if step.model.item_vectors.is_cpu:
-        step.sampler = cast(Any, padded)
-    step.objective = torch.compile(objective, dynamic=False)
+def compile_step(step: Step) -> None:
+    """A batch's shapes stay fixed, as on a GPU. Otherwise the compiler would give up after a few."""
+    if isinstance(step.sampler, WindowSampler):
+        step.sampler.keeps_shapes = True
+    step.objective = torch.compile(step.objective, dynamic=False)
 
 
 def rival_step(rival: Rival, model: Model, train: Sequences) -> Step:
     """Raises if it cannot be compiled or captured here."""
     step = (GraphedStep if rival.captured else Step)(model, train)
-    objective: Any = (_AutocastObjective if rival.autocast else Objective)(model)
-    step.objective = objective
+    step.objective = (_AutocastObjective if rival.autocast else Objective)(model)
     if rival.compiled:
-        compile_step(step, objective)
+        compile_step(step)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The step cannot be captured")
         for _ in range(WARM_UP_STEPS + 1 if rival.captured else 1):

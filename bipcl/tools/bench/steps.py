@@ -61,7 +61,7 @@ def bench_step(
     absent = {}
     if compiled:
         twin = make_step(like_the_model(fast_type, settings.precision), split.train)
-        compile_step(twin, twin.objective)
+        compile_step(twin)
         try:
             steps["bipcl compiled"] = _warmed(twin, WARM_UP_STEPS + 2)
         except Exception as error:
