@@ -7,11 +7,12 @@ from .errors import InputError
 
 if TYPE_CHECKING:
     from .data.interactions import Interactions
+    from .data.item_table import ItemTable
     from .recommender import Recommender
 
-__all__ = ["InputError", "Interactions", "Recommender"]
+__all__ = ["InputError", "Interactions", "ItemTable", "Recommender"]
 
-_HOMES = {"Interactions": ".data.interactions", "Recommender": ".recommender"}
+_HOMES = {"Interactions": ".data.interactions", "ItemTable": ".data.item_table", "Recommender": ".recommender"}
 
 
 def __getattr__(name: str) -> type:

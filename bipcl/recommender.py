@@ -12,6 +12,7 @@ import pandas as pd
 from . import distributed
 from .data.ids import as_list
 from .data.interactions import Interactions
+from .data.item_table import Items, ItemTable, load_items
 from .data.sequences import Sequences
 from .data.sources import Data, events_of, load_data, load_like
 from .devices import choose_device
@@ -23,7 +24,7 @@ from .models.base import PRESETS
 from .progress import Phases
 from .scoring.fitted import Fitted
 from .scoring.ranker import limited
-from .serving.candidates import Shortlist, Shortlists
+from .serving.candidates import Shortlist, Shortlists, Where
 from .serving.explain import Explanation, explain
 from .serving.export import export
 from .serving.similar import similar_items
@@ -35,7 +36,7 @@ from .training.fit import fit
 from .training.forget import forget
 from .training.late_completer import with_completer
 from .training.recipe import Recipe
-from .training.update import update
+from .training.update import update, update_items
 
 Folder = str | os.PathLike[str]
 Ids = Iterable[Hashable]
@@ -83,6 +84,11 @@ class Recommender:
         return self.fitted.events
 
     @property
+    def items(self) -> ItemTable | None:
+        """The model's item table, if it was given one."""
+        return self.fitted.items
+
+    @property
     def metrics(self) -> dict[str, Any]:
         """The metrics of the run that made this model. `save` writes them to metrics.json."""
         return self.fitted.metrics
@@ -91,6 +97,7 @@ class Recommender:
         self,
         data: Data,
         *,
+        items: Items | None = None,
         out: Folder | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -103,6 +110,8 @@ class Recommender:
         Args:
             data: `Interactions`, a DataFrame, the path of an event log, a folder with train.txt, valid.txt and
                 test.txt, or one of the names "demo", "beauty" and "yelp".
+            items: an `ItemTable`, a DataFrame or the path of a file, with a row for each item. Its text improves the
+                lists, and lets them hold items that have no events yet.
             out: a folder, which gets a checkpoint at each validation and the model at the end. A run that is already
                 there is left alone unless you pass `resume` or `overwrite`.
             resume: whether to continue the run in `out` from its last checkpoint.
@@ -118,29 +127,32 @@ class Recommender:
         phases = Phases(progress and is_first)
         with phases.timed("reading"):
             loaded = load_data(data, **reading)
+            table = None if items is None else load_items(items, events_of(loaded))
         with folder.claimed() if folder else contextlib.nullcontext():
-            self._serve(fit(self.recipe, loaded, folder, phases, tensorboard))
+            self._serve(fit(self.recipe, loaded, folder, phases, tensorboard, table))
             if folder and is_first:
                 self.save(folder.path)
         return self
 
     def update(
         self,
-        data: Data,
+        data: Data | None = None,
         *,
+        items: Items | None = None,
         append: bool | None = None,
         force: bool = False,
         steps: int | None = None,
         progress: bool = True,
         **reading: Any,
     ) -> Self:
-        """Merges a newer log into the model's events, goes on training, and returns this recommender.
+        """Merges a newer log, a newer item table or both into the model, and returns this recommender.
 
-        Events are matched by user, item and time, so the log may overlap the known events in any way. Afterwards,
-        `metrics["update"]` says what was new.
+        With a log it goes on training. Events are matched by user, item and time, so the log may overlap the known
+        events in any way. Afterwards, `metrics["update"]` says what was new.
 
         Args:
             data: the newer log, in any form that `fit` takes.
+            items: rows to add to the item table, or to replace there. Items and columns that it lacks stay as they are.
             append: True says that all events of a log without times are new. False replaces the known events.
             force: whether to take a log that looks like known events with other times or ids, or that would replace
                 most of the model's events. By default such a log is refused.
@@ -148,10 +160,18 @@ class Recommender:
             progress: whether to show progress on stderr.
             reading: the options of `Interactions.read` that differ from those of the training log.
         """
+        table = None if items is None else load_items(items, self.events, self.items)
+        if data is None:
+            if table is None:
+                raise InputError("Pass a newer log, a newer item table, or both.")
+            if reading or steps is not None or append is not None:
+                raise InputError("Without a log, update takes only the item table. For options, see ItemTable.read.")
+            self._serve(update_items(self.fitted, table))
+            return self
         if steps is not None:
             _check_count("steps", steps)
         log = events_of(load_like(self.events, data, **reading))
-        self._serve(update(self.recipe, self.fitted, log, append, force, steps, progress))
+        self._serve(update(self.recipe, self.fitted, log, table, append, force, steps, progress))
         return self
 
     def forget(self, users: Ids = (), items: Ids = ()) -> Self:
@@ -163,7 +183,7 @@ class Recommender:
 
         Args:
             users: the ids of users to erase. An id that the model does not hold gives a warning.
-            items: the ids of items to erase, likewise.
+            items: the ids of items to erase, likewise. Their rows in the item table go too.
         """
         users, items = as_list(users, "users"), as_list(items, "items")
         if not users and not items:
@@ -212,6 +232,7 @@ class Recommender:
         max_repeats: int | None = None,
         allow: Ids | None = None,
         block: Ids | None = None,
+        where: Where = None,
         unknown_users: UnknownUsers = "error",
     ) -> pd.DataFrame:
         """Returns the best `k` items for each of `users`, or for each of `histories`.
@@ -228,11 +249,12 @@ class Recommender:
             max_repeats: the most items of a history that its list may hold. The rest of the list is new to the user.
             allow: the ids of the only items that may be returned.
             block: the ids of items that are never returned.
+            where: conditions on the item table's columns that all returned items meet, as in `["price<50"]`.
             unknown_users: "error" to refuse an unknown user id, or "popular" to give that user what sells now.
         """
         if users is None and histories is None:
             raise InputError("Pass either users or histories.")
-        listing = self._recommending(k, filter_seen, max_repeats, self._served().find(allow, block))
+        listing = self._recommending(k, filter_seen, max_repeats, self._served().find(allow, block, where))
         return listing.frame(*self._whom(users, histories, unknown_users))
 
     def write_recommendations(
@@ -246,17 +268,24 @@ class Recommender:
         max_repeats: int | None = None,
         allow: Ids | None = None,
         block: Ids | None = None,
+        where: Where = None,
         unknown_users: UnknownUsers = "error",
     ) -> None:
         """Writes the table of `recommend` to a .parquet or .csv file, a part at a time, so that memory stays bounded.
 
         Without `users` or `histories`, it covers every known user.
         """
-        listing = self._recommending(k, filter_seen, max_repeats, self._served().find(allow, block))
+        listing = self._recommending(k, filter_seen, max_repeats, self._served().find(allow, block, where))
         listing.write(Path(path), *self._whom(users, histories, unknown_users))
 
     def complete(
-        self, baskets: Mapping[Any, Ids], k: int = 10, *, allow: Ids | None = None, block: Ids | None = None
+        self,
+        baskets: Mapping[Any, Ids],
+        k: int = 10,
+        *,
+        allow: Ids | None = None,
+        block: Ids | None = None,
+        where: Where = None,
     ) -> pd.DataFrame:
         """Returns, for each of `baskets`, the `k` other items that best go with its own.
 
@@ -266,9 +295,9 @@ class Recommender:
         Args:
             baskets: a mapping from any name to a list of item ids.
             k: the length of each list.
-            allow, block: as for `recommend`.
+            allow, block, where: as for `recommend`.
         """
-        listing = self._completing(k, self._served_with_completer().find(allow, block))
+        listing = self._completing(k, self._served_with_completer().find(allow, block, where))
         names, sequences = self.fitted.encode(baskets, "baskets")
         return listing.frame(names, sequences.distinct())
 
@@ -280,12 +309,13 @@ class Recommender:
         *,
         allow: Ids | None = None,
         block: Ids | None = None,
+        where: Where = None,
     ) -> None:
         """Writes the table of `complete` to a .parquet or .csv file, a part at a time.
 
         Without `baskets`, it writes a list for every item, with the item's id as basket_id.
         """
-        listing, fitted = self._completing(k, self._served_with_completer().find(allow, block)), self.fitted
+        listing, fitted = self._completing(k, self._served_with_completer().find(allow, block, where)), self.fitted
         if baskets is None:
             names, sequences = fitted.item_ids, Sequences.of_each(np.arange(len(fitted.item_ids)))
         else:
@@ -293,16 +323,16 @@ class Recommender:
         listing.write(Path(path), names, sequences.distinct())
 
     def similar_items(
-        self, items: Ids, k: int = 20, *, allow: Ids | None = None, block: Ids | None = None
+        self, items: Ids, k: int = 20, *, allow: Ids | None = None, block: Ids | None = None, where: Where = None
     ) -> pd.DataFrame:
         """Returns, for each of `items`, the `k` other items whose vectors are closest to its own.
 
         The columns are item_id, similar_id, score (the cosine), rank, and similar_name if the model has names.
-        `allow` and `block` are those of `recommend`.
+        `allow`, `block` and `where` are those of `recommend`.
         """
         _check_count("k", k)
         codes = self.fitted.known_items(items)
-        return similar_items(self._served().find(allow, block), codes, int(k))
+        return similar_items(self._served().find(allow, block, where), codes, int(k))
 
     def explain(
         self,
@@ -316,7 +346,7 @@ class Recommender:
 
         The result is a named tuple. `item_id` and `score` are what is explained. `history` is a table of events, with
         how much lower the score would be without each. `intents` is a table of the intents that add most to the score.
-        `popularity` is the part of the score that the item gets for every user.
+        `popularity` is the part of the score that the item gets for every user, and `blend` what the blend adds.
 
         Args:
             item: the item's id. The default is the first recommendation.

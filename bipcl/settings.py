@@ -34,6 +34,8 @@ class Settings:
     links: int = bounded(0, 0, 1025)
     lags: int = bounded(32, 1, 513)
     repeats: int = bounded(100_000, 1)
+    text: bool = True
+    blend: bool = True
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = bounded(0.01, 1e-12)
     weight_decay: float = bounded(0.0)

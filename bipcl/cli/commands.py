@@ -12,17 +12,19 @@ import pandas as pd
 from .. import distributed
 from ..data.demo import TERMS, demo_titles
 from ..data.interactions import Interactions
+from ..data.item_filters import has_column
+from ..data.reading.conditions import Condition
 from ..data.sources import events_of, load_data, load_like
 from ..devices import choose_device
 from ..errors import InputError
-from ..evaluation.table import describe_changes, describe_time, format_by_activity, format_results
+from ..evaluation.table import describe_catalogue, describe_changes, describe_time, format_by_activity, format_results
 from ..progress import Phases
 from ..recommender import Recommender
 from ..storage.archive import read_description
 from ..storage.run_folder import EXPORTED, REPORT, RunFolder
 from ..training.forget import WHAT_REMAINS
-from .config import later_reading_options, reading_options, training_options
-from .inspection import describe
+from .config import item_table, later_reading_options, reading_options, training_options
+from .inspection import describe, describe_item_table
 from .launch import is_one_of_several
 from .output import complain, printable
 
@@ -55,10 +57,13 @@ def _train(arguments: Namespace, options: dict[str, Any], reading: dict[str, Any
     recommender, phases = Recommender(**options), Phases(not arguments.quiet and distributed.rank == 0)
     with phases.timed("reading"):
         data = load_data(arguments.data, **reading)
+        items = item_table(arguments, events_of(data))
     print(describe(events_of(data)), flush=True)
+    if items is not None:
+        print(describe_item_table(items, events_of(data)), flush=True)
     folder = {name: getattr(arguments, name) for name in ("out", "resume", "overwrite", "tensorboard")}
     with phases.timed("fit", has_own_bar=True):
-        within = recommender.fit(data, **folder, progress=not arguments.quiet).metrics["seconds"]
+        within = recommender.fit(data, items=items, **folder, progress=not arguments.quiet).metrics["seconds"]
     seconds = within | {"reading": phases.seconds["reading"], "saving": phases.seconds["fit"] - sum(within.values())}
     _show_run(recommender, arguments, seconds)
     if arguments.data == "demo":
@@ -69,14 +74,18 @@ def update(arguments: Namespace) -> None:
     # The model is loaded under the claim, so that two updates of one folder cannot lose each other's events.
     with RunFolder(arguments.out, overwrite=arguments.overwrite).claimed():
         recommender = _load(arguments)
-        data = load_like(recommender.events, arguments.data, **later_reading_options(arguments))
-        print(describe(events_of(data)), flush=True)
+        data, items = None, item_table(arguments, recommender.events, recommender.items)
+        if arguments.data is not None:
+            data = load_like(recommender.events, arguments.data, **later_reading_options(arguments))
+            print(describe(events_of(data)), flush=True)
         options = {name: getattr(arguments, name) for name in ("append", "force", "steps")}
-        recommender.update(data, **options, progress=not arguments.quiet)
+        recommender.update(data, items=items, **options, progress=not arguments.quiet)
         recommender.save(arguments.out)
     print(describe_changes(recommender.metrics["update"]))
     if recommender.metrics["update"]["steps"]:
         _show_run(recommender, arguments, {})
+    elif items is not None:
+        print(*describe_catalogue(recommender.metrics), f"The model is saved in {arguments.out}.", sep="\n")
     else:
         print(f"There was nothing to learn. The model is saved in {arguments.out}.")
 
@@ -112,10 +121,16 @@ def recommend(arguments: Namespace) -> None:
 
 
 def _recommend(recommender: Recommender, arguments: Namespace) -> None:
-    names = ("users", "k", "filter_seen", "max_repeats", "allow", "block", "unknown_users")
+    names = ("users", "k", "filter_seen", "max_repeats", "allow", "block", "where", "unknown_users")
     options = {name: getattr(arguments, name) for name in names}
     if arguments.histories:
-        log = Interactions.read(arguments.histories, **reading_options(arguments))
+        # A condition is about the items if their table has its column, and otherwise about the file's rows.
+        table, conditions = recommender.items, arguments.where
+        options["where"] = [
+            text for text in conditions if table is not None and has_column(table, Condition.parse(text))
+        ]
+        of_rows = [text for text in conditions if text not in options["where"]]
+        log = Interactions.read(arguments.histories, **reading_options(arguments), where=of_rows or None)
         for reason, count in log.reading["left_out"].items():
             complain(f"rows left out, {reason}: {count:,}")
         ids = log.item_ids.to_numpy()
@@ -139,7 +154,7 @@ def complete(arguments: Namespace) -> None:
 
 
 def _complete(recommender: Recommender, arguments: Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("k", "allow", "block")}
+    options = {name: getattr(arguments, name) for name in ("k", "allow", "block", "where")}
     if arguments.basket is not None:
         options["baskets"] = {"basket": arguments.basket}
         _report_unknown(recommender, arguments.basket, "basket's")
@@ -151,16 +166,20 @@ def _complete(recommender: Recommender, arguments: Namespace) -> None:
 
 
 def similar(arguments: Namespace) -> None:
-    _show(_load(arguments).similar_items(arguments.items, arguments.k, allow=arguments.allow, block=arguments.block))
+    options = {name: getattr(arguments, name) for name in ("k", "allow", "block", "where")}
+    _show(_load(arguments).similar_items(arguments.items, **options))
 
 
 def explain(arguments: Namespace) -> None:
     recommender = _load(arguments)
     explanation = recommender.explain(arguments.item, user=arguments.user, history=arguments.history)
-    name = recommender.events.item_names.get(explanation.item_id)
+    names = recommender.fitted.item_names
+    name = "" if names is None else names[recommender.fitted.item_codes([explanation.item_id])[0]]
     print(printable(f"Item {explanation.item_id}{f' ({name})' if name else ''} scores {explanation.score:.4f}."))
     if explanation.popularity:
         print(f"Its popularity gives {explanation.popularity:+.4f} of that.")
+    if explanation.blend:
+        print(f"The blend of its terms gives {explanation.blend:+.4f}.")
     print("\nWithout each event it would be lower by:")
     _show(explanation.history)
     if len(explanation.intents):
@@ -219,6 +238,8 @@ def _show(table: pd.DataFrame) -> None:
 def _show_run(recommender: Recommender, arguments: Namespace, seconds: dict[str, float]) -> None:
     metrics = recommender.metrics
     print(f"\n{format_results(metrics)}")
+    for sentence in describe_catalogue(metrics):
+        print(sentence)
     print(f"Recommendations will {'leave out' if recommender.fitted.filter_seen else 'include'} seen items by default.")
     print(describe_time(metrics, seconds))
     print(f"Saved in {arguments.out}. All figures are in {arguments.out / REPORT}.")

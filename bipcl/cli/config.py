@@ -4,9 +4,11 @@ import tomllib
 from argparse import Namespace
 from typing import Any
 
+from ..data.interactions import Interactions
+from ..data.item_table import ItemTable, load_items
 from ..data.reading.options import ReadOptions
 from ..errors import InputError
-from .parser import READING_PREFIX
+from .parser import ITEMS_PREFIX, READING_PREFIX
 
 
 def training_options(arguments: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -23,13 +25,26 @@ def training_options(arguments: Namespace) -> tuple[dict[str, Any], dict[str, An
 
 
 def reading_options(arguments: Namespace) -> dict[str, Any]:
-    options = {name: value for name, value in vars(arguments).items() if name.startswith(READING_PREFIX)}
-    return {name.removeprefix(READING_PREFIX): value for name, value in _given(options).items()}
+    return _given_with(READING_PREFIX, arguments)
+
+
+def item_table(arguments: Namespace, log: Interactions, earlier: ItemTable | None = None) -> ItemTable | None:
+    options = _given_with(ITEMS_PREFIX, arguments)
+    if arguments.items is not None:
+        return load_items(arguments.items, log, earlier, **options)
+    if options:
+        raise InputError(f"--items-{next(iter(options)).replace('_', '-')} needs --items FILE.")
+    return None
 
 
 def later_reading_options(arguments: Namespace) -> dict[str, Any]:
     """For a log that is read as in training, unless the user has asked for the defaults."""
     return (ReadOptions.defaults() if arguments.no_saved_options else {}) | reading_options(arguments)
+
+
+def _given_with(prefix: str, arguments: Namespace) -> dict[str, Any]:
+    given = _given(vars(arguments))
+    return {name.removeprefix(prefix): value for name, value in given.items() if name.startswith(prefix)}
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

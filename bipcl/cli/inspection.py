@@ -6,13 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.ids import example_id, positions_in
 from ..data.interactions import Interactions
+from ..data.item_table import ItemTable
 from ..data.reading.events import Reading
 from ..data.reading.outliers import GAP_YEARS, far_from_the_rest
 from ..data.reading.titles import is_counter, mentions_time
 from ..data.sources import events_of, load_data
 from ..data.times import Times
-from .config import reading_options
+from .config import item_table, reading_options
+
+USES = {
+    "name": "The name, and text",
+    "category": "The category, and text",
+    "text": "More text",
+    "vector": "Your own vectors",
+    "on sale": "When an item went on sale",
+    "filter": "Only for `where`",
+}
 
 
 class Period(NamedTuple):
@@ -34,6 +45,8 @@ def inspect(arguments: Namespace) -> None:
     remarks = _remarks(events.reading)
     summary: dict[str, Any] = events.counts() | events.reading | _period(events.times)._asdict()
     summary |= {"kept": events.counts(), "events_a_user": spread, "first_users": first, "remarks": remarks}
+    if (items := item_table(arguments, events)) is not None:
+        summary["item_table"] = _summary_of(items, events)
     if arguments.json:
         print(json.dumps(summary, indent=2))
         return
@@ -44,6 +57,8 @@ def inspect(arguments: Namespace) -> None:
         print(f"User {user!r} starts with {', '.join(map(repr, items))}.")
     for remark in remarks:
         print(remark)
+    if items is not None:
+        print(f"\n{describe_item_table(items, events)}")
 
 
 def describe(events: Interactions) -> str:
@@ -51,6 +66,36 @@ def describe(events: Interactions) -> str:
     columns = ", ".join(f"{role} is {name!r}" for role, name in events.reading.get("columns", {}).items() if name)
     how = [f"Columns: {columns}. Order: {events.reading['time_format']}."] if columns else []
     return "\n".join([*how, *_describe_period(events.times), *left_out, f"Using {_counts(events.counts())}."])
+
+
+def describe_item_table(items: ItemTable, events: Interactions) -> str:
+    summary = _summary_of(items, events)
+    lines = [f"The item table has {len(items):,} items, with their ids in {summary['id_column']!r}."]
+    for role, use in USES.items():
+        if titles := [title for title, own in items.roles.items() if own == role]:
+            lines.append(f"    {use}: {', '.join(map(repr, titles))}")
+    lines += [f"Rows left out, {reason}: {count:,}." for reason, count in summary["left_out"].items()]
+    lines.append(
+        "In the log too: {in_log:,}. Not in the log: {new:,}. Only in the log: {only_in_log:,}.".format(**summary)
+    )
+    if not summary["in_log"]:
+        lines.append(
+            f"Its ids look like {example_id(items.ids)!r}, and the log's like {example_id(events.item_ids)!r}."
+        )
+    return "\n".join(lines)
+
+
+def _summary_of(items: ItemTable, events: Interactions) -> dict[str, Any]:
+    in_log = int(np.count_nonzero(positions_in(items.ids, events.item_ids) >= 0))
+    return {
+        "items": len(items),
+        "id_column": items.reading["columns"]["item"],
+        "roles": items.roles,
+        "left_out": items.reading["left_out"],
+        "in_log": in_log,
+        "new": len(items) - in_log,
+        "only_in_log": len(events.item_ids) - in_log,
+    }
 
 
 def _describe_period(times: Times | None) -> list[str]:

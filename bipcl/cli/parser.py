@@ -11,7 +11,7 @@ from typing import Any
 
 from ..tools.bench.sizes import SIZE_NAMES, describe_sizes
 
-READING_PREFIX = "read_"
+READING_PREFIX, ITEMS_PREFIX = "read_", "items_"
 
 
 def make_parser() -> ArgumentParser:
@@ -41,12 +41,14 @@ def make_parser() -> ArgumentParser:
 def _inspect(parser: ArgumentParser) -> None:
     """Show what is read from a log, and what is left out."""
     _add_data(parser)
+    _add_item_table(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _train(parser: ArgumentParser) -> None:
     """Train a model and save it."""
     _add_data(parser)
+    _add_item_table(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the model")
     _add_recipe(parser)
     _add_cutoffs(parser, "-k")
@@ -81,7 +83,7 @@ def _recommend(parser: ArgumentParser) -> None:
     effect = "what an unknown id in --users gets: an error (default), or what sells now"
     parser.add_argument("--unknown-users", choices=["error", "popular"], default="error", help=effect)
     parser.add_argument("--out", metavar="FILE", type=Path, help="write to a .parquet or .csv file")
-    _add_reading(parser)
+    _add_reading(parser, has_where=False)
 
 
 def _complete(parser: ArgumentParser) -> None:
@@ -113,9 +115,10 @@ def _explain(parser: ArgumentParser) -> None:
 
 
 def _update(parser: ArgumentParser) -> None:
-    """Go on training a saved model on a newer log."""
+    """Go on training a saved model on a newer log, or give it newer items, or both."""
     _add_model(parser)
-    _add_later_data(parser)
+    _add_later_data(parser, is_optional=True)
+    _add_item_table(parser)
     _add_quiet(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to save the updated model")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
@@ -138,6 +141,7 @@ def _export(parser: ArgumentParser) -> None:
 def _sweep(parser: ArgumentParser) -> None:
     """Compare values of any settings, or a model's ablations."""
     _add_data(parser)
+    _add_item_table(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="keeps finished runs, and the table")
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
@@ -239,6 +243,8 @@ def _add_model(parser: ArgumentParser) -> None:
 def _add_candidates(parser: ArgumentParser) -> None:
     _add_ids(parser, "allow", "only these items")
     _add_ids(parser, "block", "never these items")
+    effect = "only items whose row in the item table meets it, as in 'category=Shoes' or 'price<50'; repeatable"
+    parser.add_argument("--where", metavar="CONDITION", action="append", default=[], help=effect)
 
 
 def _add_ids(parser: ArgumentParser, name: str, effect: str) -> None:
@@ -257,16 +263,16 @@ def _add_filter_seen(parser: ArgumentParser) -> None:
     parser.add_argument("--max-repeats", metavar="N", type=int, help="at most N of a history's own items in its list")
 
 
-def _add_data(parser: ArgumentParser) -> None:
+def _add_data(parser: ArgumentParser, is_optional: bool = False) -> None:
     kinds = (
         "an event log, or a folder of its parts; a folder of train.txt, valid.txt and test.txt; or demo, beauty or yelp"
     )
-    parser.add_argument("data", metavar="DATA", help=kinds)
+    parser.add_argument("data", metavar="DATA", nargs="?" if is_optional else None, help=kinds)
     _add_reading(parser)
 
 
-def _add_later_data(parser: ArgumentParser) -> None:
-    _add_data(parser)
+def _add_later_data(parser: ArgumentParser, is_optional: bool = False) -> None:
+    _add_data(parser, is_optional)
     effect = "without times: whether DATA holds only new events. --no-append: it replaces the model's events"
     parser.add_argument("--append", action=BooleanOptionalAction, help=effect)
     effect = "take DATA even if it looks like known events with other times or ids, or would replace most of them"
@@ -274,7 +280,33 @@ def _add_later_data(parser: ArgumentParser) -> None:
     parser.add_argument("--no-saved-options", action="store_true", help="do not read DATA as the training log was read")
 
 
-def _add_reading(parser: ArgumentParser) -> None:
+def _add_item_table(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the item table", "Its columns are found by themselves; `inspect` shows how.")
+    group.add_argument(
+        "--items", metavar="FILE", type=Path, help="a row for each item, with its name, category and so on"
+    )
+
+    def add(name: str, **details: Any) -> None:
+        group.add_argument(f"--items-{name}", dest=ITEMS_PREFIX + name.replace("-", "_"), **details)
+
+    add("id", metavar="COLUMN", type=_column, help="the column of ids")
+    for role, content in {"name": "names", "category": "categories", "on-sale": "days when items went on sale"}.items():
+        add(
+            role,
+            metavar="COLUMN",
+            type=lambda text: text != "" and _column(text),
+            help=f"the {content}, or '' for none",
+        )
+    add(
+        "text", metavar="A,B", type=lambda text: list(map(_column, _ids(text))), help="the other columns to use as text"
+    )
+    for name in ("time-format", "format", "quote", "sheet", "encoding"):
+        add(name, metavar="TEXT", help=f"as --{name}")
+    add("separator", metavar="TEXT", type=_separator, help="as --separator")
+    add("header", action=BooleanOptionalAction, help="as --header")
+
+
+def _add_reading(parser: ArgumentParser, has_where: bool = True) -> None:
     group = parser.add_argument_group("reading an event log", "A column is a name, or a position from 0.")
 
     def add(flag: str, name: str | None = None, **details: Any) -> None:
@@ -287,18 +319,14 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--time-format", metavar="FORMAT", help="as in '%%d/%%m/%%Y %%H:%%M'")
     add("--keep-events", metavar="A,B", type=_ids, help="keep only these event types")
     add("--min-rating", metavar="X", type=float, help="keep only ratings of X or more")
-    add("--where", metavar="CONDITION", action="append", help="keep only such rows, as in 'Quantity>0'; repeatable")
+    if has_where:
+        add("--where", metavar="CONDITION", action="append", help="keep only such rows, as in 'Quantity>0'; repeatable")
     add("--item-name", metavar="COLUMN", type=_column, help="the column of the items' names")
     add("--names", metavar="FILE", help="a second file, with the items' names")
     add("--names-columns", metavar="ID,NAME", type=lambda text: list(map(_column, _ids(text))), help="its columns")
     add("--core", metavar="N", type=int, help="keep only users and items with N events or more")
     add("--format", metavar="KIND", help="table, sequences, json, parquet or spreadsheet (default: by name)")
-    add(
-        "--separator",
-        metavar="TEXT",
-        type=lambda text: text.replace(r"\t", "\t"),
-        help="default: found from the header",
-    )
+    add("--separator", metavar="TEXT", type=_separator, help="default: found from the header")
     add("--header", action=BooleanOptionalAction, help="whether the first row names columns that are given by position")
     add("--quote", metavar="KIND", help="\", ', backslash or none (default: the one that fits)")
     add("--sheet", metavar="NAME", help="of a spreadsheet that has several")
@@ -311,6 +339,10 @@ def _add_reading(parser: ArgumentParser) -> None:
 
 def _column(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
+
+
+def _separator(text: str) -> str:
+    return text.replace(r"\t", "\t")
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -2,14 +2,14 @@
 
 from argparse import Namespace
 
-from ..data.sources import load_data
+from ..data.sources import events_of, load_data
 from ..errors import InputError
 from ..models import MODELS
 from ..recommender import Recommender
 from ..settings import Settings, as_cutoffs
 from ..tools import plots
 from ..tools import sweep as sweeps
-from .config import training_options
+from .config import item_table, training_options
 
 
 def sweep(arguments: Namespace) -> None:
@@ -23,7 +23,10 @@ def sweep(arguments: Namespace) -> None:
     else:
         variants = sweeps.grid(dict(arguments.vary)) if arguments.vary else {recipe.preset: {}}
     data = load_data(arguments.data, **reading)
-    table = sweeps.sweep(recipe, data, variants, arguments.seeds, arguments.out, arguments.jobs, not arguments.quiet)
+    items = item_table(arguments, events_of(data))
+    table = sweeps.sweep(
+        recipe, data, variants, arguments.seeds, arguments.out, arguments.jobs, not arguments.quiet, items
+    )
     print(sweeps.format_sweep(table, k))
     print(f"Every metric is in {arguments.out / 'sweep.csv'}.")
 

@@ -10,11 +10,18 @@ from bipcl_kernels import CsrGraph
 from .sequences import Sequences
 from .sparse import by_chunks, largest, normalized, pair_counts
 
+ALIKE_EVENTS = 5
+"""For an item with so many events, its alike items weigh half as much as those that it occurs with."""
 
-def cooccurrence_graph(sequences: Sequences, n_items: int, window: int, edges: int = 0) -> CsrGraph:
-    """Rows sum to 1. Unless `edges` is 0, each item keeps only so many of its strongest."""
+
+def cooccurrence_graph(
+    sequences: Sequences, n_items: int, window: int, edges: int = 0, alike: csr_array | None = None
+) -> CsrGraph:
+    """Rows sum to 1. Unless `edges` is 0, each item keeps only so many of its strongest, and gains `alike` ones."""
     if edges:
         matrix = pruned_graph(sequences, n_items, window, edges)
+        if alike is not None:
+            matrix = _with_alike_items(matrix, alike, np.bincount(sequences.items, minlength=n_items))
         graph = _holding(matrix, matrix.data)
         graph.transposed = _holding(transposed := matrix.T.tocsr(), transposed.data)
         return graph
@@ -33,6 +40,13 @@ def pruned_graph(sequences: Sequences, n_items: int, window: int, edges: int) ->
     strongest = scipy.sparse.vstack(by_chunks(n_items, lambda rows: largest(counts[rows], edges)), format="csr")
     strongest.sort_indices()
     return normalized(strongest)
+
+
+def _with_alike_items(graph: csr_array, alike: csr_array, events: np.ndarray) -> csr_array:
+    weights = (ALIKE_EVENTS / (events + ALIKE_EVENTS)).astype(np.float32)
+    mixed = graph + csr_array(alike * weights[:, None])
+    mixed.sort_indices()
+    return normalized(mixed)
 
 
 def _counts(sequences: Sequences, n_items: int, window: int) -> csr_array:

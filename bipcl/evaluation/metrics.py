@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..data.holdout import Holdout
 from ..data.sequences import Integers
 from ..scoring.ranker import Ranker
+from .item_kinds import ItemKinds
 
 WATCHED_CUTOFF = 20
 """Training watches recall at this, whichever cutoffs are reported."""
@@ -22,15 +23,21 @@ Metrics = dict[str, Any]
 
 
 def evaluate(
-    ranker: Ranker, holdout: Holdout, n_items: int, filter_seen: bool, cutoffs: tuple[int, ...] = (20, 50)
+    ranker: Ranker,
+    holdout: Holdout,
+    n_items: int,
+    filter_seen: bool,
+    cutoffs: tuple[int, ...] = (20, 50),
+    kinds: ItemKinds | None = None,
 ) -> tuple[Metrics, PerUser]:
-    """The metrics include `coverage@k`, those of `_repeats_apart`, and themselves again `by_activity`."""
+    """With `coverage@k`, the metrics of `_repeats_apart` and of `kinds`, and the main ones again `by_activity`."""
     _, lists = ranker.rank_distributed(holdout.histories, max(cutoffs), filter_seen)
     values = per_user(lists, holdout, cutoffs)
     listed = {k: np.count_nonzero(np.bincount(lists[:, :k].ravel() + 1)[1:]) for k in cutoffs}
     coverage = {f"coverage@{k}": int(count) / n_items for k, count in listed.items()}
     by_activity = {"by_activity": _by_activity(values, holdout.histories.lengths)}
-    return summarize(values) | coverage | _repeats_apart(lists, holdout, cutoffs) | by_activity, values
+    apart = _repeats_apart(lists, holdout, cutoffs) | (kinds.measure(lists, holdout, cutoffs) if kinds else {})
+    return summarize(values) | coverage | apart | by_activity, values
 
 
 def watched_recall(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> float:

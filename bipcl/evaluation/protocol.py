@@ -85,7 +85,7 @@ def evaluate_later(fitted: Fitted, merged: Merge, protocol: Protocol, least_shar
         held_out += f" {strangers:,} new users are left out, since they have no history."
     later = later.recoded(positions_in(fitted.item_ids, events.item_ids))
     learnt = fitted.learnt_events()
-    results = compare(fitted.scorer, learnt, None, later, protocol)
+    results = compare(fitted.scorer, learnt, None, later, protocol, fitted.items)
     origin = {"model": fitted.model_name, "split": "later", "held_out": held_out, "figures_of": OF_SAVED_MODEL}
     return {**origin, **results, **evaluate_completion(fitted, learnt, events, ~sequences.is_among_first(starts))}
 
@@ -123,7 +123,7 @@ def _evaluate_split(fitted: Fitted, split: Split, protocol: Protocol) -> dict[st
     held_out = split.held_out
     if skipped := len(split.valid) + len(split.test) - len(valid) - len(test):
         held_out += f" {skipped:,} validation and test cases are left out, because the model has learnt their events."
-    results = compare(fitted.scorer, split.train_events, valid, test, protocol)
+    results = compare(fitted.scorer, split.train_events, valid, test, protocol, fitted.items)
     return {
         "model": fitted.model_name,
         "split": split.kind,

@@ -21,7 +21,12 @@ def render_report(fitted: Fitted) -> str:
         metrics=metrics,
         opening=table.opening(metrics),
         bars=_bars(metrics),
-        remarks=[*table.describe_repeats(metrics), *table.footnotes(metrics)],
+        remarks=[
+            *table.describe_repeats(metrics),
+            *table.describe_new_items(metrics),
+            *table.describe_catalogue(metrics),
+            *table.footnotes(metrics),
+        ],
         changes=table.describe_changes(metrics["update"]) if "update" in metrics else "",
         time=table.describe_time(metrics, metrics.get("seconds", {})),
         completion=table.completion_table(metrics),
@@ -66,9 +71,8 @@ def _examples(fitted: Fitted) -> list[dict[str, Any]]:
         return []
 
     def labelled(codes: np.ndarray) -> list[dict[str, Any]]:
-        return [
-            {"id": item, "name": fitted.events.item_names.get(item, "")} for item in fitted.item_ids[codes].tolist()
-        ]
+        names = [""] * len(codes) if fitted.item_names is None else fitted.item_names[codes]
+        return [{"id": item, "name": name} for item, name in zip(fitted.item_ids[codes].tolist(), names, strict=True)]
 
     given = fitted.scorer.popular.order[:EXAMPLES]
     _, lists = fitted.completer.rank(Sequences.of_each(given), SHOWN_ITEMS, filter_seen=True)

@@ -7,13 +7,16 @@ from numpy.typing import NDArray
 
 from ..data.holdout import Holdout
 from ..data.interactions import Interactions
-from ..scoring.baselines import OwnItemsRanker, PopularRanker, WalkRanker
+from ..data.item_table import ItemTable
+from ..scoring.baselines import AlikeRanker, OwnItemsRanker, PopularRanker, WalkRanker
+from ..scoring.counts import Counts
 from ..scoring.ranker import Ranker, limited
 from ..scoring.scorer import Scorer
+from .item_kinds import ItemKinds
 from .metrics import Metrics, PerUser, evaluate, paired_half_width
 
 WALK_USERS = 5000
-"""The walk ranks for a sample of no more than this."""
+"""The walk and the most alike items rank for a sample of no more than this."""
 SCORES, LEAST_SAMPLE = 300_000_000, 5000
 """The test is on a sample of the users if all of them would take more scores than this. It has at least so many.
 
@@ -71,18 +74,23 @@ class Baseline(NamedTuple):
 
 
 def compare(
-    scorer: Scorer, train: Interactions, valid: Holdout | None, test: Holdout | None, protocol: Protocol
+    scorer: Scorer,
+    train: Interactions,
+    valid: Holdout | None,
+    test: Holdout | None,
+    protocol: Protocol,
+    items: ItemTable | None = None,
 ) -> Results:
     """The baselines count `train`, which is numbered as the scorer's catalogue. Parts without users are skipped."""
 
     def measure(ranker: Ranker, holdout: Holdout, filter_seen: bool) -> tuple[Metrics, PerUser]:
         ranker = limited(ranker, protocol.max_repeats)
-        return evaluate(ranker, holdout, scorer.model.n_items, filter_seen, protocol.cutoffs)
+        return evaluate(ranker, holdout, len(train.item_ids), filter_seen, protocol.cutoffs, kinds)
 
     whole = {name: part for name, part in {"valid": valid, "test": test}.items() if part}
-    most_users = {"valid": LEAST_SAMPLE, "test": max(SCORES // scorer.model.n_items, LEAST_SAMPLE)}
+    most_users = {"valid": LEAST_SAMPLE, "test": max(SCORES // len(train.item_ids), LEAST_SAMPLE)}
     parts = whole if protocol.all_users else {name: part.sample(most_users[name]) for name, part in whole.items()}
-    baselines = _baselines(train, protocol) if parts else {}
+    baselines, kinds = _baselines(train, protocol, scorer.text) if parts else {}, ItemKinds.of(train, items)
     results = Results(
         filter_seen=protocol.filter_seen,
         cutoffs=list(protocol.cutoffs),
@@ -111,7 +119,7 @@ def compare(
     return results
 
 
-def _baselines(train: Interactions, protocol: Protocol) -> dict[str, Baseline]:
+def _baselines(train: Interactions, protocol: Protocol, text: Counts | None) -> dict[str, Baseline]:
     n_items, recently = len(train.item_ids), PopularRanker.recently(train)
     own = {} if protocol.forbids_seen else {"own most bought": Baseline(OwnItemsRanker(recently), filter_seen=False)}
     return {
@@ -119,6 +127,7 @@ def _baselines(train: Interactions, protocol: Protocol) -> dict[str, Baseline]:
         "recently popular": Baseline(recently, protocol.filter_seen),
         **own,
         "graph walk": Baseline(WalkRanker(train.sequences, n_items), protocol.filter_seen, WALK_USERS),
+        **({"most alike": Baseline(AlikeRanker(text), protocol.filter_seen, WALK_USERS)} if text else {}),
     }
 
 

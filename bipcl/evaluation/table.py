@@ -4,12 +4,14 @@ from typing import Any
 
 import pandas as pd
 
-from ..data.merging import Changes
 from ..scoring.variety import LIST_LENGTH
 from .metrics import Metrics
 from .results import Verdict
 
-COLUMNS = ("recall", "ndcg", "ndcg_paper", "hr", "mrr", "coverage", "repeat_recall", "discovery_recall", "repeat_share")
+COLUMNS = (
+    *("recall", "ndcg", "ndcg_paper", "hr", "mrr", "coverage", "repeat_recall", "discovery_recall", "repeat_share"),
+    *("known_item_recall", "new_item_recall", "new_item_share", "novelty"),
+)
 OUTCOMES = {"better": "is better than", "worse": "is worse than", "unclear": "is not clearly different from"}
 
 
@@ -30,6 +32,36 @@ def describe_repeats(run: dict[str, Any]) -> list[str]:
         return []
     limit = f", with at most {run['max_repeats']} in a list" if "max_repeats" in run else "; --max-repeats limits them"
     return [f"{share:.0%} of the recommended items are repeats, which the user has had before{limit}."]
+
+
+def describe_catalogue(run: dict[str, Any]) -> list[str]:
+    """What the model has made of its item table."""
+    if "rows" not in (items := run.get("items", {})):
+        return ["The items' names serve as their text."] if items else []
+    if not items["has_text"]:
+        return ["The item table gives names and filters. Its text is not used, since `links` is 0 or `text` is false."]
+    sentences = [f"The item table has {items['rows']:,} items, of which {items['new']:,} are listed without any event."]
+    if items["not_listed"]:
+        sentences.append(f"{items['not_listed']:,} are not on sale yet; an update after their day will list them.")
+    if items["without_row"]:
+        sentences.append(f"{items['without_row']:,} of the log's items have no row in it.")
+    return [" ".join(sentences)]
+
+
+def describe_new_items(run: dict[str, Any]) -> list[str]:
+    k, test = run["cutoffs"][0], run.get("test", {})
+    sentences = []
+    if (recall := test.get(f"new_item_recall@{k}")) is not None and (share := test[f"new_item_share@{k}"]):
+        known = test.get(f"known_item_recall@{k}", 0)
+        sentences.append(
+            f"New items, which had no event to learn from, fill {share:.1%} of the lists. Recall@{k} is {recall:.4f} "
+            f"on them and {known:.4f} on known items."
+        )
+    if (novelty := test.get(f"novelty@{k}")) is not None:
+        sentences.append(
+            f"Novelty, as we define it: {novelty:.0%} of the items are from categories that the history lacks."
+        )
+    return sentences
 
 
 def describe_completion(run: dict[str, Any]) -> list[str]:
@@ -55,7 +87,15 @@ def describe_time(run: dict[str, Any], seconds: dict[str, float]) -> str:
     return f"{steps}. The run took {total:.0f} s: {parts}."
 
 
-def describe_changes(changes: Changes) -> str:
+def describe_changes(changes: dict[str, Any]) -> str:
+    """Of an update's log, of its item table, or of both."""
+    sentences = [_describe_event_changes(changes)] if changes["new"] or changes["known"] else []
+    if rows := changes.get("item_rows"):
+        sentences.append("Rows of the item table: {added:,} added, {replaced:,} replaced.".format(**rows))
+    return " ".join(sentences)
+
+
+def _describe_event_changes(changes: dict[str, Any]) -> str:
     dropped = "; ".join(f"{reason}: {count:,}" for reason, count in changes["dropped"].items())
     text = (
         f"Events: {changes['new']:,} new, {changes['known']:,} already known, "
@@ -111,7 +151,7 @@ def format_results(run: dict[str, Any], full: bool = False) -> str:
         tables = [table for table in (*metric_tables(run), completion_table(run)) if table is not None]
     else:
         tables = [_short_table(rows, run["cutoffs"])] if (rows := main_rows(run)) else []
-    remarks = [*describe_repeats(run), *describe_completion(run), *footnotes(run)]
+    remarks = [*describe_repeats(run), *describe_new_items(run), *describe_completion(run), *footnotes(run)]
     parts = ["\n".join(opening(run)), *(table.to_string() for table in tables), "\n".join(remarks)]
     return "\n\n".join(filter(None, parts))
 

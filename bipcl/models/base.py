@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from ..data.sequences import Sequences
@@ -13,6 +14,7 @@ from ..settings import Settings
 from .layout import LengthStatistics
 
 PRESETS = ("default", "paper")
+LINKS_FOR_TEXT = 96
 LEAST_HIDDEN = 8
 """A layer with fewer inputs or outputs is a head, not a hidden one."""
 
@@ -65,6 +67,7 @@ class LogShape(NamedTuple):
     """How many items validation asks for from one history, on average."""
     processes: int = 1
     """How many train together."""
+    has_item_table: bool = False
 
     @classmethod
     def of(cls, train: Sequences, n_items: int, targets: float = 1.0) -> "LogShape":
@@ -85,6 +88,8 @@ class Model(nn.Module, ABC):
     item_vectors: Tensor
     history_lengths: LengthStatistics | None = None
     """The trainer sets it, so that a model can pack its batches into a fixed capacity."""
+    alike: csr_array | None = None
+    """With text, it is set before `prepare`: [items, items], each item's most alike. A row sums to 1 or is empty."""
 
     def __init__(self, n_items: int, settings: Settings) -> None:
         super().__init__()
@@ -99,7 +104,8 @@ class Model(nn.Module, ABC):
     @classmethod
     def preset_for(cls, name: str, shape: LogShape) -> dict[str, Any]:
         """Override this where a preset depends on more than the number of items."""
-        return cls.preset(name, shape.items)
+        needs_bonus = name == "default" and shape.has_item_table  # Text reaches the score through it.
+        return ({"links": LINKS_FOR_TEXT} if needs_bonus else {}) | cls.preset(name, shape.items)
 
     @property
     def learns_every_position(self) -> bool:

@@ -8,9 +8,12 @@ from scipy.sparse import csr_array
 
 from ..data.graph import pruned_graph
 from ..data.interactions import Interactions
+from ..data.likeness import DETAILS
 from ..data.sequences import Integers, Sequences
 from ..data.sparse import by_chunks, incidence, largest
+from .counts import Counts
 from .ranker import Ranker, Ranking, concatenated, places_in
+from .text import TEXT_LINKS
 
 RECENT_SHARE = 0.1
 """Of the training events: the newest so many are recent."""
@@ -107,12 +110,27 @@ class WalkRanker(Ranker):
 
     def _rank_some(self, histories: Sequences, rows: slice, k: int, filter_seen: bool) -> Ranking:
         some = histories.take(np.arange(rows.start, rows.stop))
-        ages = some.ages()
-        pairs, shape = (some.owners(), some.items), (len(some), self.graph.shape[0])
-        starts = csr_array((np.where(ages < STARTS, DECAY ** ages.clip(max=STARTS), 0), pairs), shape, np.float32)
-        starts.eliminate_zeros()
-        chances = largest(starts @ self.graph, 2 * BRANCHES) @ self.graph
+        chances = largest(_starts(some, self.graph.shape[0]) @ self.graph, 2 * BRANCHES) @ self.graph
         return _best_of(chances, some, k, filter_seen)
+
+
+class AlikeRanker(Ranker):
+    """Sums the cosines between an item's text and that of a history's last items, of which recent ones count more."""
+
+    def __init__(self, text: Counts) -> None:
+        n_items, width = text.targets.shape
+        cosines = text.strengths[:, TEXT_LINKS.index("name")] + DETAILS * text.strengths[:, TEXT_LINKS.index("details")]
+        entries = (x.flatten().cpu().numpy() for x in (cosines.float(), text.targets))
+        self.cosines = csr_array((*entries, np.arange(n_items + 1) * width), (n_items, n_items))
+
+    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        n_items = self.cosines.shape[0]
+
+        def rank_some(rows: slice) -> Ranking:
+            some = histories.take(np.arange(rows.start, rows.stop))
+            return _best_of(_starts(some, n_items) @ self.cosines, some, min(k, n_items), filter_seen)
+
+        return concatenated(by_chunks(len(histories), rank_some))
 
 
 class CosineRanker(Ranker):
@@ -132,6 +150,15 @@ class CosineRanker(Ranker):
             return _best_of(cosines, some, min(k, n_items), filter_seen)
 
         return concatenated(by_chunks(len(histories), rank_some))
+
+
+def _starts(histories: Sequences, n_items: int) -> csr_array:
+    """[histories, items]: the weight of each history's last items."""
+    ages, pairs = histories.ages(), (histories.owners(), histories.items)
+    weights = np.where(ages < STARTS, DECAY ** ages.clip(max=STARTS), 0)
+    starts = csr_array((weights, pairs), (len(histories), n_items), np.float32)
+    starts.eliminate_zeros()
+    return starts
 
 
 def _best_of(matrix: csr_array, histories: Sequences, k: int, filter_seen: bool) -> Ranking:

@@ -6,8 +6,11 @@ this week. So the score has three kinds of term, whose weights are fitted on val
 - Links: each of the last `lags` events adds to the items that it links to, by the link's kind and the event's age.
 - Repeats: the history's own items gain or lose, by how often and how lately they occur in it.
 - Popularity: each item gains or loses the same for all users.
+
+The items' text adds more kinds of link, and more terms like popularity.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from torch import Tensor
 from ..data.sequences import Sequences
 from ..settings import Settings
 from .counts import LINKS, POPULARITIES, Counts
+from .text import TEXT_LINKS, TEXT_TERMS
 
 REPEATS = ("seen", "count", "lately", "popular")
 HALF_LIFE = 64
@@ -68,23 +72,44 @@ class Events(NamedTuple):
 
 class Weights(NamedTuple):
     links: Tensor
-    """[lags, LINKS], by the event's age."""
+    """[lags, kinds], by the event's age. The kinds are LINKS, and with text also TEXT_LINKS."""
     scales: Tensor
     """[lags]: a factor for all links of a history of 1, 2, … events."""
     repeats: Tensor
     popularities: Tensor
+    """For POPULARITIES, and with text also TEXT_TERMS."""
     short_links: Tensor
-    """[LINKS]: what is added to `links` for a short history, times its `short_scales`."""
+    """[kinds]: what is added to `links` for a short history, times its `short_scales`."""
 
     def describe(self) -> dict[str, dict[str, float]]:
         """The links' weights are those of the newest event."""
         groups = {
-            "links": (LINKS, self.links[0]),
-            "short_links": (LINKS, self.short_links),
+            "links": (LINKS + TEXT_LINKS, self.links[0]),
+            "short_links": (LINKS + TEXT_LINKS, self.short_links),
             "repeats": (REPEATS, self.repeats),
-            "popularity": (POPULARITIES, self.popularities),
+            "popularity": (POPULARITIES + TEXT_TERMS, self.popularities),
         }
-        return {group: dict(zip(names, weights.tolist(), strict=True)) for group, (names, weights) in groups.items()}
+        return {group: dict(zip(names, weights.tolist(), strict=False)) for group, (names, weights) in groups.items()}
+
+    def scaled(self, factor: float) -> "Weights":
+        return self._replace(**{name: getattr(self, name) * factor for name in self._fields if name != "scales"})
+
+    def with_text(self, links: Tensor, terms: Tensor) -> "Weights":
+        """Appends the weights of TEXT_LINKS and TEXT_TERMS."""
+        return self._replace(
+            links=torch.cat([self.links, links], dim=1),
+            popularities=torch.cat([self.popularities, terms]),
+            short_links=torch.cat([self.short_links, torch.zeros_like(links[0])]),
+        )
+
+
+def with_text_guess(guess: Weights, shares: Tensor) -> Weights:
+    """Appends a first guess for the text. It stays where validation has no case that could teach a weight."""
+    links = torch.tensor(
+        [{"name": 2.0, "details": 1.0, "to new": 2.0, "from new": 6.0}.get(kind, 0.0) for kind in TEXT_LINKS]
+    )
+    terms = torch.tensor([{"unsold": -1.0}.get(term, 0.0) for term in TEXT_TERMS])
+    return guess.with_text(shares[:, None] * links, terms)
 
 
 def short_scales(lags: int) -> Tensor:
@@ -93,28 +118,46 @@ def short_scales(lags: int) -> Tensor:
     return (1 - lengths / min(SHORT, lags)).clamp(min=0) / lengths.sqrt()
 
 
-def recency(ages: Tensor) -> Tensor:
-    return 0.5 ** (ages / HALF_LIFE)
-
-
 class Bonus:
-    def __init__(self, counts: Counts, weights: Weights, settings: Settings) -> None:
-        self.counts, self.weights, self.settings = counts, weights, settings
+    def __init__(self, counts: Counts, weights: Weights, settings: Settings, text: Counts | None = None) -> None:
+        self.counts, self.weights, self.settings, self.text = counts, weights, settings, text
+        self.tables = [counts] if text is None else [counts, text]
+        self.n_items = len(counts.targets)
+        self.width = sum(table.targets.shape[1] for table in self.tables)
+        """How many links an item has, with that to itself."""
         self.short_scales = short_scales(settings.lags).to(weights.scales.device)
 
     def weighted(self, weights: Weights) -> "Bonus":
-        return Bonus(self.counts, weights, self.settings)
+        return Bonus(self.counts, weights, self.settings, self.text)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Bonus":
+        """With `change` applied to each tensor of its tables."""
+        counts, text = (table and Counts(*map(change, table)) for table in (self.counts, self.text))
+        assert counts is not None
+        return Bonus(counts, self.weights, self.settings, text)
+
+    def events_of(self, histories: Sequences) -> tuple[Events, Events]:
+        """Those that the links look at, and those that the repeats do. Often they are one object."""
+        settings, device = self.settings, self.weights.scales.device
+        recent = Events.of(histories, settings.lags, device)
+        is_same = settings.lags <= settings.repeats and histories.lengths.max() <= settings.lags
+        return recent, recent if is_same else Events.of(histories, settings.repeats, device)
 
     def item_gains(self) -> Tensor:
         """[items]."""
-        return self.counts.popularities @ self.weights.popularities
+        weights = self.weights.popularities.split([table.popularities.shape[1] for table in self.tables])
+        return torch.stack([table.popularities @ own for table, own in zip(self.tables, weights, strict=True)]).sum(0)
 
     def link_gains(self, events: Events) -> tuple[Tensor, Tensor]:
-        """Items and what they gain, both [events, 1 + links]. No event is older than `lags`."""
-        strengths = self.counts.strengths.index_select(0, events.items).float()
+        """Items and what they gain, both [events, width]. No event is older than `lags`."""
         weights = self.weights.links.index_select(0, events.ages) * events.by_length(self.weights.scales)[:, None]
         weights = weights + self.weights.short_links * events.by_length(self.short_scales)[:, None]
-        return self.counts.targets.index_select(0, events.items), (weights[:, None] @ strengths)[:, 0]
+        by_table = weights[:, None].split([table.strengths.shape[1] for table in self.tables], dim=2)
+        targets, gains = [], []
+        for table, own in zip(self.tables, by_table, strict=True):
+            targets.append(table.targets.index_select(0, events.items))
+            gains.append((own @ table.strengths.index_select(0, events.items).float())[:, 0])
+        return (targets[0], gains[0]) if self.text is None else (torch.cat(targets, 1), torch.cat(gains, 1))
 
     def repeat_gains(self, events: Events) -> Tensor:
         """[events]: what each adds to its own item."""
@@ -123,30 +166,24 @@ class Bonus:
     def repeat_features(self, events: Events) -> Tensor:
         """[events, REPEATS]. An item's events in one history share its features equally."""
         is_real = (events.ages < events.lengths).float()
-        keys, order = (events.owners * len(self.counts.targets) + events.items).sort()
+        keys, order = (events.owners * self.n_items + events.items).sort()
         pairs = torch.empty_like(order).scatter_(0, order, (keys != torch.cat([keys[:1], keys[:-1]])).long().cumsum(0))
 
         def per_pair(values: Tensor) -> Tensor:
             return torch.zeros_like(values).scatter_add_(0, pairs, values).index_select(0, pairs)
 
-        count, lately = per_pair(is_real).clamp(min=1), per_pair(is_real * recency(events.ages))
-        return self.own_item_features(events.items, count, lately) * (is_real / count)[:, None]
+        count, lately = per_pair(is_real).clamp(min=1), per_pair(is_real * 0.5 ** (events.ages / HALF_LIFE))
+        popular = self.counts.popularities[:, 0].index_select(0, events.items)
+        features = torch.stack([torch.ones_like(count), count.log(), lately.log1p(), popular], dim=1)
+        return features * (is_real / count)[:, None]
 
-    def own_item_features(self, items: Tensor, count: Tensor, lately: Tensor) -> Tensor:
-        """[items, REPEATS], for items that occur `count` times. `lately` is the sum of `recency` over those."""
-        popular = self.counts.popularities[:, 0].index_select(0, items)
-        return torch.stack([torch.ones_like(count), count.log(), lately.log1p(), popular], dim=1)
-
-    def terms(self, histories: Sequences) -> tuple[Tensor, Tensor, Tensor]:
-        """The links and repeats as `topk_scores` adds them: owners [rows], and items and gains [rows, 1 + links]."""
-        device, width = self.counts.targets.device, self.counts.targets.shape[1]
-        recent = Events.of(histories, self.settings.lags, device)
-        is_same = self.settings.lags <= self.settings.repeats and histories.lengths.max() <= self.settings.lags
-        record = recent if is_same else Events.of(histories, self.settings.repeats, device)
+    def terms(self, recent: Events, record: Events) -> tuple[Tensor, Tensor, Tensor]:
+        """The links and repeats as `topk_scores` adds them: owners [rows], and items and gains [rows, width]."""
+        width = self.width
         parts = recent.split(CACHED_LINKS // width) if recent.items.is_cpu else [recent]
         linked = [self.link_gains(part) for part in parts]
         targets, gains = linked[0] if len(linked) == 1 else map(torch.cat, zip(*linked, strict=True))
-        if is_same:  # An event's first link is to its own item.
+        if record is recent:  # An event's first link is to its own item.
             gains[:, 0] += self.repeat_gains(record)
             return recent.owners, targets, gains
 

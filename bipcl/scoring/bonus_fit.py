@@ -11,9 +11,10 @@ from .. import distributed
 from ..data.holdout import Holdout
 from ..data.interactions import Interactions
 from ..models.base import Model
+from ..settings import Settings
 from .baselines import PopularRanker
-from .bonus import REPEATS, SHORT, Bonus, Weights
-from .candidates import Candidates, count_features, find_candidates
+from .bonus import REPEATS, SHORT, Bonus, Weights, with_text_guess
+from .candidates import Candidates, candidate_features, find_candidates
 from .counts import LINKS, POPULARITIES, Counts, count_events
 from .regression import softmax_regression
 from .scorer import Scorer
@@ -35,15 +36,17 @@ RARE_SHORT, LEAST_REST = 0.1, 0.1
 """Below this share of short histories, validation has not taught their weights. Their other terms keep this weight."""
 
 
-def counted_scorer(model: Model, train: Interactions) -> Scorer:
+def counted_scorer(model: Model, train: Interactions, text: Counts | None = None) -> Scorer:
     """Counts all that the score takes from events directly. The bonus's weights are a first guess."""
     settings, device = model.settings, model.item_vectors.device
     popular = PopularRanker.now(train)
     if not settings.links:
         return Scorer(model, popular)
-    counts = Counts(*(table.to(device) for table in count_events(train, settings.links)))
-    weights = Weights(*(weight.to(device) for weight in _first_guess(settings.lags)))
-    return Scorer(model, popular, Bonus(counts, weights, settings))
+    counts, guess = count_events(train, settings.links), _first_guess(settings.lags)
+    if text is not None:
+        guess = with_text_guess(guess, guess.links[:, LINKS.index("walk")])
+    bonus = Bonus(counts, Weights(*(weight.to(device) for weight in guess)), settings, text)
+    return Scorer(model, popular, bonus.mapped(lambda x: x.to(device)))
 
 
 def _first_guess(lags: int) -> Weights:
@@ -52,6 +55,11 @@ def _first_guess(lags: int) -> Weights:
     links[:, LINKS.index("walk")] = shares
     repeats[[REPEATS.index("seen"), REPEATS.index("count")]] = 2.0
     return Weights(links, shares.cumsum(0).rsqrt(), repeats, torch.zeros(len(POPULARITIES)), torch.zeros(len(LINKS)))
+
+
+def skips_seen(settings: Settings, valid: Holdout) -> bool:
+    """Seen items that are no targets would only crowd out the candidates that teach something."""
+    return bool(settings.seen == "remove" or valid.repeat_share() < RARE_REPEATS)
 
 
 class BonusFit:
@@ -69,9 +77,8 @@ class BonusFit:
         valid = valid.with_histories()
         mean_events = valid.histories.lengths.clip(max=settings.lags).mean() if len(valid) else 1
         self.valid = valid.sample(min(USERS, int(EVENTS / mean_events)))
-        # Seen items that are no targets would only crowd out the candidates that teach something.
         nobody_returns = self.valid.repeat_share() < RARE_REPEATS
-        self.filter_seen = bool(nobody_returns or settings.seen == "remove")
+        self.filter_seen = skips_seen(settings, self.valid)
         if self.filter_seen:
             repeats = torch.zeros_like(self.guess.repeats)
             repeats[REPEATS.index("seen")] = NEVER_AGAIN * nobody_returns
@@ -89,31 +96,31 @@ class BonusFit:
         if not self.scorer.has_network:
             return self.scorer
         spread = _spread(self.scorer, self.valid)
-        return self.scorer.with_weights(self._fit(self._rough_blend(spread), self.valid, spread), self.alone)
+        return self.scorer.with_weights(self._fit(self._rough_mix(spread), self.valid, spread), self.alone)
 
     def faintest(self) -> Scorer:
         """The counts' own weights, with as little of the network as a scorer can have."""
-        return self._blend(_spread(self.scorer, self.valid) / LEAST_NETWORK)
+        return self._mix(_spread(self.scorer, self.valid) / LEAST_NETWORK)
 
     def likeliest(self, valid: Holdout, has_network: bool) -> Candidates:
         """Nearly the lists of `finished`, for about the cost of one ranking: only the network's weight is fitted."""
         if not has_network:
             return find_candidates(self.scorer.counts_alone(), valid, self.filter_seen)
         spread = _spread(self.scorer, self.valid)
-        found = find_candidates(self._rough_blend(spread), valid, self.filter_seen)
+        found = find_candidates(self._rough_mix(spread), valid, self.filter_seen)
         counts = (found.scores - found.dots) * _count_factor(found, spread)
         return found._replace(scores=(counts + found.dots).where(found.items >= 0, -torch.inf))
 
-    def _blend(self, factor: float) -> Scorer:
+    def _mix(self, factor: float) -> Scorer:
         """The dot product, plus `factor` times the score of the counts alone."""
-        return self.scorer.with_weights(_scaled(self.alone, factor), self.alone)
+        return self.scorer.with_weights(self.alone.scaled(factor), self.alone)
 
-    def _rough_blend(self, spread: float) -> Scorer:
+    def _rough_mix(self, spread: float) -> Scorer:
         """`spread` is the dot product's standard deviation. At first, that is worth one logit of the counts."""
         if not len(self.valid):
-            return self._blend(spread)
-        found = find_candidates(self._blend(spread), self.valid.sample(FEW_USERS), self.filter_seen)
-        return self._blend(spread * _count_factor(found, spread))
+            return self._mix(spread)
+        found = find_candidates(self._mix(spread), self.valid.sample(FEW_USERS), self.filter_seen)
+        return self._mix(spread * _count_factor(found, spread))
 
     def _fit(self, scorer: Scorer, valid: Holdout, spread: float | None = None) -> Weights:
         """`spread` is the dot product's standard deviation, if there is a network."""
@@ -122,19 +129,20 @@ class BonusFit:
         found = find_candidates(scorer, valid, self.filter_seen, RANDOM_CANDIDATES) if len(valid) else None
         if found is None or not len(found.histories):
             return bonus.weights
-        features = count_features(bonus, found, groups)
+        features = candidate_features(bonus, found, groups)
         group_means = torch.stack([guess.links[groups == group].mean(0) for group in groups.unique()])
         prior = torch.cat([group_means.flatten(), guess.repeats, guess.popularities])
         # Links between items never count against one, so that an index's nearest items and the bonus's hold the best.
         least = torch.full_like(prior, -torch.inf)
-        least[: group_means.numel()].view_as(group_means)[:, :-1] = 0
+        least_links = least[: group_means.numel()].view_as(group_means).zero_()
+        least_links[:, LINKS.index("same")] = -torch.inf
         if spread:
             features = torch.cat([features, found.dots[:, :, None] / spread], dim=2)
             prior, least = F.pad(prior, (0, 1), value=1), F.pad(least, (0, 1), value=LEAST_NETWORK)
 
         fitted = softmax_regression(features, found.items >= 0, found.credit, prior, least)
         fitted = distributed.broadcast(fitted[:-1] * spread / fitted[-1] if spread else fitted)
-        links, repeats, popularities = fitted.split([group_means.numel(), len(REPEATS), len(POPULARITIES)])
+        links, repeats, popularities = fitted.split([group_means.numel(), len(REPEATS), len(guess.popularities)])
         return guess._replace(
             links=links.view_as(group_means)[groups], repeats=repeats.clone(), popularities=popularities.clone()
         )
@@ -157,11 +165,11 @@ def fit_short_links(scorer: Scorer, valid: Holdout, cases: Holdout, by_baskets: 
 
     only_short = bonus.weighted(bonus.weights._replace(scales=bonus.short_scales))
     one_group = found.items.new_zeros(bonus.settings.lags)
-    links = count_features(only_short, found, one_group)[:, :, : len(LINKS)]
+    links = candidate_features(only_short, found, one_group)[:, :, : len(guess)]
     rest = (found.scores - links @ guess).masked_fill(found.items < 0, 0)
     spread = rest.std(1, correction=0).mean().clamp(min=1e-12)
     features = torch.cat([links, rest[:, :, None] / spread], dim=2)
-    prior, least = (links.new_tensor([0.0] * len(LINKS) + [of_rest]) for of_rest in (1.0, LEAST_REST))
+    prior, least = (links.new_tensor([0.0] * len(guess) + [of_rest]) for of_rest in (1.0, LEAST_REST))
     fitted = softmax_regression(features, found.items >= 0, found.credit, prior, least)
     short_links = fitted[:-1] * spread / fitted[-1]
 
@@ -190,8 +198,3 @@ def _spread(scorer: Scorer, valid: Holdout) -> float:
         return 1.0
     users = scorer.user_vectors(valid.sample(256).histories)
     return (users[:, 0] @ scorer.model.item_vectors[:4096].T).std(-1).mean().clamp(min=1e-12).item()
-
-
-def _scaled(weights: Weights, factor: float) -> Weights:
-    scaled = {name: getattr(weights, name) * factor for name in ("links", "repeats", "popularities")}
-    return weights._replace(**scaled)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data.sequences import Integers, Sequences
@@ -55,6 +56,14 @@ class Catalogue(NamedTuple):
         histories = histories if self.subset is None else histories.recoded(self.subset.rows)
         owners, rows = (torch.as_tensor(x, device=self.vectors.device) for x in (histories.owners(), histories.items))
         return owners, rows
+
+    def holds(self, items: Integers) -> NDArray[np.bool_]:
+        """Which of `items` a list may hold."""
+        if self.subset is not None:
+            return self.subset.rows[items] >= 0
+        if self.gains is None:
+            return np.ones(items.shape, bool)
+        return self.gains[torch.as_tensor(items, device=self.gains.device)].isfinite().cpu().numpy()
 
     def ranking(self, scores: Tensor, rows: Tensor) -> Ranking:
         """From the results of `topk_scores`. No list is longer than there are candidates."""

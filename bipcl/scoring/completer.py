@@ -13,7 +13,7 @@ import torch
 from ..data.interactions import Interactions
 from ..data.sequences import Integers, Sequences
 from .basket_counts import BASKET_LINKS, LARGEST_BASKET, count_baskets
-from .bonus import REPEATS, Bonus, Weights
+from .bonus import REPEATS, Bonus, Weights, with_text_guess
 from .counts import POPULARITIES, Counts
 from .ranker import Ranker, Ranking, concatenated
 from .scorer import Scorer
@@ -21,6 +21,8 @@ from .variety import crowding_penalties
 
 LINKS_WITHOUT_BONUS = 96
 """How many basket links an item keeps if the setting `links` is 0."""
+TEXT_SHARE = 0.25
+"""How much the text counts in the first guess for baskets, against that for a history's newest event."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,5 +81,7 @@ def basket_scorer(scorer: Scorer, counts: Counts) -> Scorer:
         popularities=torch.zeros(len(POPULARITIES)),
         short_links=torch.zeros(len(BASKET_LINKS)),
     )
-    bonus = Bonus(Counts(*(x.to(device) for x in counts)), Weights(*(x.to(device) for x in guess)), settings)
-    return Scorer(scorer.model, scorer.popular, bonus, has_network=False)
+    if scorer.text:
+        guess = with_text_guess(guess, torch.full((LARGEST_BASKET,), TEXT_SHARE))
+    bonus = Bonus(counts, Weights(*(x.to(device) for x in guess)), settings, scorer.text)
+    return Scorer(scorer.model, scorer.popular, bonus.mapped(lambda x: x.to(device)), has_network=False)

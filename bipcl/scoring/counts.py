@@ -96,7 +96,7 @@ def fill_links(targets: np.ndarray, strengths: np.ndarray, links: csr_array, kin
 
 
 def count_popularities(train: Interactions) -> np.ndarray:
-    """Logarithms of the item's count, and of how much of that is recent. Each has the mean 0.
+    """Logarithms of the item's count, and of how much of that is recent, less their means. Without events, all are 0.
 
     Lateness is how near the end of their users' histories an item's events are, which needs no clock.
     """
@@ -114,4 +114,5 @@ def count_popularities(train: Interactions) -> np.ndarray:
     else:
         columns += [share(0.5 ** (newer_share / half_life)) for half_life in HALF_LIVES]
     popularities = np.stack(columns, axis=1)
-    return (popularities - popularities.mean(0)).astype(np.float32)
+    has_events = overall > 0
+    return ((popularities - popularities[has_events].mean(0)) * has_events[:, None]).astype(np.float32)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.ids import IdMap, as_list, example_id
+from ..data.ids import IdMap, as_list, example_id, extended, positions_in
 from ..data.interactions import Interactions
+from ..data.item_table import ItemTable, names_of
 from ..data.sequences import Integers, Sequences
 from ..errors import InputError
 from ..settings import Settings
@@ -26,35 +27,50 @@ class Fitted:
     completer: Completer | None
     """A model of an older format has none until it is needed."""
     events: Interactions
-    """The whole log. Its first item ids are the scorer's catalogue; any others were only in held-out events."""
+    """The whole log. Its first item ids are `trained_ids`; any others were only in held-out events."""
     learnt_counts: Integers
     """How many of each user's first events the model has learnt from."""
     filter_seen: bool
     metrics: dict[str, Any]
     removed_pairs: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
     """The `pair_hashes` of learnt events that a replacing log has removed. They must never become targets."""
+    items: ItemTable | None = None
+    new_ids: pd.Index = field(default_factory=lambda: pd.Index([]))
+    """The catalogue's last items, which the model knows only from its item table."""
 
     @property
     def settings(self) -> Settings:
         return self.scorer.model.settings
 
     @cached_property
-    def item_ids(self) -> pd.Index:
-        """The catalogue."""
+    def trained_ids(self) -> pd.Index:
+        """The items that the network has learnt."""
         return self.events.item_ids[: self.scorer.model.n_items]
 
     @cached_property
+    def item_ids(self) -> pd.Index:
+        """The catalogue."""
+        return extended(self.trained_ids, self.new_ids)[0] if len(self.new_ids) else self.trained_ids
+
+    @cached_property
     def item_names(self) -> pd.Index | None:
-        """For each of the log's items, and empty where one has none."""
-        names = self.events.item_names
-        return pd.Index([names.get(item, "") for item in self.events.item_ids.tolist()]) if names else None
+        """For each item of the catalogue, and empty where one has none."""
+        sources = [self.events.item_names, {} if self.items is None else names_of(self.items)]
+        names = np.full(len(self.item_ids) + 1, "", object)  # The last is for names of other items.
+        for source in filter(None, sources):
+            names[self.item_codes(list(source))] = list(source.values())
+        return pd.Index(names[:-1].tolist()) if any(sources) else None
 
     @cached_property
     def histories(self) -> Sequences:
         """Each user's events within the catalogue."""
-        sequences = self.events.sequences
-        is_whole = len(self.item_ids) == len(self.events.item_ids)
-        return sequences if is_whole else sequences.keep(sequences.items < len(self.item_ids))
+        n_trained, others = len(self.trained_ids), self.events.item_ids[len(self.trained_ids) :]
+        if not len(others):
+            return self.events.sequences
+        codes = positions_in(self.item_ids[n_trained:], others)
+        return self.events.sequences.recoded(
+            np.append(np.arange(n_trained), np.where(codes < 0, -1, codes + n_trained))
+        )
 
     def learnt_events(self) -> Interactions:
         return self.events.first(self.learnt_counts).in_catalogue(self.item_ids)

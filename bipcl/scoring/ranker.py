@@ -43,6 +43,16 @@ class LimitedRepeats(Ranker):
         return np.take_along_axis(scores, best, 1), np.take_along_axis(items, best, 1)
 
 
+class OfFirstItems(Ranker):
+    """For a ranker that knows only the first `n_items` of the catalogue."""
+
+    def __init__(self, ranker: Ranker, n_items: int) -> None:
+        self.ranker, self.n_items = ranker, n_items
+
+    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        return self.ranker.rank(histories.keep(histories.items < self.n_items), k, filter_seen)
+
+
 def limited(ranker: Ranker, max_repeats: int | None) -> Ranker:
     return ranker if max_repeats is None else LimitedRepeats(ranker, max_repeats)
 

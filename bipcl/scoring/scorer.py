@@ -14,9 +14,13 @@ from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
 from ..progress import tracked
 from .baselines import PopularRanker
+from .blend import LIFTED, Best, Blend, blend_features, dots_of
 from .bonus import Bonus, Weights
-from .catalogue import Catalogue
-from .ranker import Ranker, Ranking, concatenated
+from .catalogue import Catalogue, Terms
+from .counts import Counts
+from .features import most_histories
+from .ranker import OfFirstItems, Ranker, Ranking, concatenated
+from .text import Donors
 
 ENCODED_PLACES, GPU_ENCODED_PLACES = 1 << 13, 1 << 19
 """How many places of history are encoded at a time. On a CPU their activations stay in the cache."""
@@ -38,6 +42,26 @@ class Scorer(Ranker):
     has_network: bool = True
     penalties: Tensor | None = None
     """[items]: taken off each item's score."""
+    blend: Blend | None = None
+
+    @property
+    def n_items(self) -> int:
+        """Those that the network has learnt come first. Any others are known by their text alone."""
+        return len(self.popular.counts)
+
+    @property
+    def text(self) -> Counts | None:
+        return self.bonus.text if self.bonus else None
+
+    @cached_property
+    def item_vectors(self) -> Tensor:
+        """[items, d]."""
+        return self._donors.extend(self.model.item_vectors) if self._donors else self.model.item_vectors
+
+    @cached_property
+    def stand_ins(self) -> Tensor | None:
+        """[items]: what the network reads for each. None if it has learnt them all."""
+        return self._donors.stand_ins(self.model.n_items) if self._donors else None
 
     def among(self, candidates: Integers | None) -> "Scorer":
         if candidates is None:
@@ -45,10 +69,15 @@ class Scorer(Ranker):
         return dataclasses.replace(self, popular=PopularRanker(self.popular.counts, candidates))
 
     def with_weights(self, weights: Weights, alone: Weights | None = None) -> "Scorer":
-        return dataclasses.replace(self, bonus=self.bonus and self.bonus.weighted(weights), weights_alone=alone)
+        """Without the blend, which belongs to the weights that it was fitted with."""
+        bonus = self.bonus and self.bonus.weighted(weights)
+        return dataclasses.replace(self, bonus=bonus, weights_alone=alone, blend=None)
 
-    def network_alone(self) -> "Scorer":
-        return Scorer(self.model, self.popular)
+    def network_alone(self) -> Ranker:
+        """It neither reads nor lists the items that it has not learnt."""
+        return OfFirstItems(
+            Scorer(self.model, PopularRanker(self.popular.counts[: self.model.n_items])), self.model.n_items
+        )
 
     def counts_alone(self) -> "Scorer":
         bonus = self.bonus.weighted(self.weights_alone) if self.bonus and self.weights_alone else self.bonus
@@ -72,9 +101,11 @@ class Scorer(Ranker):
 
     def rank_known(self, histories: Sequences, k: int, filter_seen: bool, users: Tensor | None = None) -> Ranking:
         """No history is empty. A caller who has their `user_vectors` can pass them as `users`."""
-        most_events, width = (self.bonus.settings.lags, self.bonus.counts.targets.shape[1]) if self.bonus else (1, 256)
-        terms = min(max(TERMS_PER_ITEM * self.model.n_items, RANKED_TERMS), MOST_RANKED_TERMS)
-        parts = _in_chunks(histories, most_events, (terms if self._is_on_cpu else GPU_RANKED_TERMS) // width)
+        most_events, width = (self.bonus.settings.lags, self.bonus.width) if self.bonus else (1, 256)
+        terms = min(max(TERMS_PER_ITEM * self.n_items, RANKED_TERMS), MOST_RANKED_TERMS)
+        places = (terms if self._is_on_cpu else GPU_RANKED_TERMS) // width
+        least_events = -(-places // most_histories(self.bonus)) if self.bonus and self.blend else 0
+        parts = _in_chunks(histories, most_events, places, least_events)
         if len(parts) == 1:
             return self._rank_chunk(histories, k, filter_seen, users)
         own_users = [None] * len(parts) if users is None else users.split([len(part) for part in parts])
@@ -84,6 +115,7 @@ class Scorer(Ranker):
     def recent(self, histories: Sequences) -> Histories:
         """The events that the network sees, on its device. No history is empty."""
         items, offsets = self._tensor(histories.items), self._tensor(histories.offsets)
+        items = items if self.stand_ins is None else self.stand_ins[items]
         width = min(self.model.settings.max_history, int(histories.lengths.max()))
         return Histories.ending_at(items, offsets[:-1], offsets[1:], width)
 
@@ -99,8 +131,19 @@ class Scorer(Ranker):
 
     @cached_property
     def _catalogue(self) -> Catalogue:
-        vectors = self.model.item_vectors if self.has_network else self.model.item_vectors[:, :0]
-        return Catalogue.of(vectors, self.item_gains, self.popular.candidates)
+        return Catalogue.of(self._searched_vectors, self.item_gains, self.popular.candidates)
+
+    @cached_property
+    def _whole_catalogue(self) -> Catalogue:
+        return Catalogue.of(self._searched_vectors, self.item_gains, None)
+
+    @property
+    def _searched_vectors(self) -> Tensor:
+        return self.item_vectors if self.has_network else self.model.item_vectors.new_zeros(self.n_items, 0)
+
+    @cached_property
+    def _donors(self) -> Donors | None:
+        return Donors.of(self.text, self.model.n_items) if self.text and self.n_items > self.model.n_items else None
 
     @property
     def _is_on_cpu(self) -> bool:
@@ -108,31 +151,60 @@ class Scorer(Ranker):
 
     @torch.inference_mode()
     def _rank_chunk(self, histories: Sequences, k: int, filter_seen: bool, users: Tensor | None) -> Ranking:
-        catalogue = self._catalogue
         users = self.user_vectors(histories) if users is None else users
-        terms = catalogue.own_terms(self.bonus.terms(histories)) if self.bonus else None
-        seen = catalogue.own_pairs(histories) if filter_seen else None
-        lists = [
-            bk.topk_scores(one, catalogue.vectors, k, bias=catalogue.gains, exclude=seen, add=terms)
-            for one in users.unbind(1)
-        ]
-        scores, rows = lists[0] if len(lists) == 1 else _merged(lists)
-        return catalogue.ranking(scores, rows)
+        if self.bonus is None:
+            return self._catalogue.ranking(*_search(self._catalogue, users, None, histories, k, filter_seen))
+        events = self.bonus.events_of(histories)
+        terms, blend = self.bonus.terms(*events), self.blend
+        if blend is None:
+            return self._catalogue.ranking(*_search(self._catalogue, users, terms, histories, k, filter_seen))
+
+        # Which items the blend lifts does not depend on what is asked for, so an item's score never does.
+        candidates, whole = self.popular.candidates, self._whole_catalogue
+        is_one_search = candidates is None and filter_seen == blend.skips_seen
+        depth = max(k, LIFTED) if is_one_search else LIFTED
+        scores, items = _search(whole, users, terms, histories, depth, blend.skips_seen)
+        lifted = items[:, :LIFTED]
+        best = Best(lifted, scores[:, :LIFTED], dots_of(users, whole.vectors, lifted))
+        scores[:, :LIFTED] += blend.layers.lifts(blend_features(self.bonus, *events, best))
+        if is_one_search:
+            scores, order = scores.sort(descending=True, stable=True)
+            return whole.ranking(scores[:, :k], items.gather(1, order[:, :k]))
+
+        lifted_scores, lifted_items = whole.ranking(scores, items)
+        is_wanted = self._catalogue.holds(lifted_items) & ~(filter_seen & histories.holds(lifted_items))
+        wanted = self._catalogue.ranking(*_search(self._catalogue, users, terms, histories, k, filter_seen))
+        lists = [wanted, (np.where(is_wanted, lifted_scores, -np.inf), lifted_items)]
+        scores, items = _merged([(torch.from_numpy(values), torch.from_numpy(ids)) for values, ids in lists])
+        return scores.numpy(), items.numpy()
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.as_tensor(array, device=self.model.item_vectors.device)
 
 
-def _in_chunks(histories: Sequences, most_events: int, places: int) -> list[Sequences]:
-    """Each has about so many places, counting at most `most_events` for a history."""
-    if len(histories) * most_events <= places:
+def _search(
+    catalogue: Catalogue, users: Tensor, terms: Terms | None, histories: Sequences, k: int, filter_seen: bool
+) -> tuple[Tensor, Tensor]:
+    """The best `k` rows of the catalogue by the sum of the terms, as `topk_scores` gives them."""
+    terms = terms and catalogue.own_terms(terms)
+    seen = catalogue.own_pairs(histories) if filter_seen else None
+    lists = [
+        bk.topk_scores(one, catalogue.vectors, k, bias=catalogue.gains, exclude=seen, add=terms)
+        for one in users.unbind(1)
+    ]
+    return lists[0] if len(lists) == 1 else _merged(lists)
+
+
+def _in_chunks(histories: Sequences, most_events: int, places: int, least_events: int = 0) -> list[Sequences]:
+    """Each has about so many places, counting between `least_events` and `most_events` for a history."""
+    if len(histories) * max(least_events, most_events) <= places:
         return [histories]
-    chunks = histories.lengths.clip(max=most_events).cumsum() // places
+    chunks = histories.lengths.clip(max=most_events).clip(min=least_events).cumsum() // places
     return [histories.take(rows) for rows in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(chunks)) + 1)]
 
 
 def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """One list of the same length, in which an item has the best of its scores."""
+    """One list as long as the first, in which an item has the best of its scores."""
     scores, items = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
     scores, order = scores.sort(descending=True)
     items, order = items.gather(1, order).sort(stable=True)

@@ -1,26 +1,30 @@
-"""Which items a list may hold, given `allow` and `block`."""
+"""Which items a list may hold, given `allow`, `block` and `where`."""
 
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch.nn.functional as F
 
 from ..data.ids import as_list, example_id
+from ..data.item_filters import items_where
+from ..data.reading.conditions import Condition
 from ..data.sequences import Integers
+from ..errors import InputError
 from ..scoring.catalogue import Catalogue
 from ..scoring.completer import Completer
 from ..scoring.fitted import Fitted
 from ..scoring.scorer import Scorer
 
 Listed = tuple[Hashable, ...] | None
+Where = str | Sequence[str] | None
 
 KEPT_SHORTLISTS = 4
 
 
 class Shortlist:
-    """The rankers for one `allow` and `block`. Each is made when it is first needed, and then keeps its own tables."""
+    """The rankers for one choice of items. Each is made when it is first needed, and then keeps its own tables."""
 
     def __init__(self, fitted: Fitted, items: Integers | None) -> None:
         self.fitted = fitted
@@ -39,7 +43,7 @@ class Shortlist:
     @cached_property
     def directions(self) -> Catalogue:
         """The items' unit vectors."""
-        return Catalogue.of(F.normalize(self.fitted.scorer.model.item_vectors, dim=1), None, self.items)
+        return Catalogue.of(F.normalize(self.fitted.scorer.item_vectors, dim=1), None, self.items)
 
 
 class Shortlists:
@@ -47,11 +51,11 @@ class Shortlists:
 
     def __init__(self, fitted: Fitted) -> None:
         self.fitted = fitted
-        self.kept: dict[tuple[Listed, Listed], Shortlist] = {}
+        self.kept: dict[tuple[Listed, Listed, tuple[str, ...]], Shortlist] = {}
 
-    def find(self, allow: Iterable[Hashable] | None, block: Iterable[Hashable] | None) -> Shortlist:
+    def find(self, allow: Iterable[Hashable] | None, block: Iterable[Hashable] | None, where: Where) -> Shortlist:
         """Lists are compared by their content, so a caller may change one in place."""
-        key = (_frozen(allow, "allow"), _frozen(block, "block"))
+        key = (_frozen(allow, "allow"), _frozen(block, "block"), _conditions(where))
         if (shortlist := self.kept.get(key)) is None:
             shortlist = Shortlist(self.fitted, _candidates(self.fitted, *key))
             # Other threads see the old dictionary or the new one.
@@ -63,12 +67,23 @@ def _frozen(items: Iterable[Hashable] | None, name: str) -> Listed:
     return None if items is None else tuple(as_list(items, name))
 
 
-def _candidates(fitted: Fitted, allow: Listed, block: Listed) -> Integers | None:
-    if allow is None and block is None:
+def _conditions(where: Where) -> tuple[str, ...]:
+    conditions = [where] if isinstance(where, str) else where or ()
+    if not isinstance(conditions, list | tuple) or not all(isinstance(text, str) for text in conditions):
+        raise InputError(f"where must be a list of conditions, as in ['category=Shoes', 'price<50'], got {where!r}.")
+    return tuple(conditions)
+
+
+def _candidates(fitted: Fitted, allow: Listed, block: Listed, where: tuple[str, ...]) -> Integers | None:
+    if allow is None and block is None and not where:
         return None
     is_allowed = np.full(len(fitted.item_ids), allow is None)
     is_allowed[_listed_items(fitted, list(allow or ()), "allow")] = True
     is_allowed[_listed_items(fitted, list(block or ()), "block")] = False
+    for condition in where:
+        if fitted.items is None:
+            raise InputError("where needs an item table. Give the model one with --items (items=), in train or update.")
+        is_allowed &= items_where(fitted.items, Condition.parse(condition), fitted.item_ids)
     return np.flatnonzero(is_allowed)
 
 

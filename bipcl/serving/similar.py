@@ -14,7 +14,7 @@ from .tables import as_frame
 
 def similar_items(shortlist: Shortlist, items: Integers, k: int) -> pd.DataFrame:
     fitted, catalogue = shortlist.fitted, shortlist.directions
-    vectors = fitted.scorer.model.item_vectors
+    vectors = fitted.scorer.item_vectors
     queries = F.normalize(vectors[torch.as_tensor(items, device=vectors.device)], dim=1)
     themselves = catalogue.own_pairs(Sequences.of_each(items))
     ranking = catalogue.ranking(

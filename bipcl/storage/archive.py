@@ -19,7 +19,7 @@ from torch import Tensor
 from ..errors import InputError
 from .files import PARTIAL, durable, partial_of, replacing
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 DESCRIPTION = "model.json"
 TENSOR_FILES = f"tensors-{'[0-9a-f]' * 16}.safetensors"
 FIRST_SEALED_VERSION = 4

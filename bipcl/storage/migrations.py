@@ -32,14 +32,16 @@ HELD_OUT_IN_2 = {
 
 
 def migrate_model(archive: Archive) -> Archive:
-    for migrate in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[archive.description["format_version"] - 1 :]:
+    steps = (_model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5)
+    for migrate in steps[archive.description["format_version"] - 1 :]:
         archive = migrate(archive)
     return archive
 
 
 def migrate_checkpoint(archive: Archive) -> Archive:
     saved = archive.description
-    for migrate in (_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4)[saved["format_version"] - 1 :]:
+    steps = (_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4, _checkpoint_4_to_5)
+    for migrate in steps[saved["format_version"] - 1 :]:
         saved = migrate(saved)
     return Archive(saved, archive.tensors)
 
@@ -75,6 +77,18 @@ def _model_3_to_4(archive: Archive) -> Archive:
             tensors[f"{group}.short_links"] = torch.zeros(tensors[f"{group}.links"].shape[1])
     settings = archive.description["settings"] | {"all_users": False} | ADDED_IN_4
     return Archive(archive.description | {"settings": settings, "completer": None, "whole": None}, tensors)
+
+
+def _model_4_to_5(archive: Archive) -> Archive:
+    """It has no text until it is given an item table."""
+    saved = archive.description
+    added: dict[str, Any] = {
+        "settings": saved["settings"] | {"text": True, "blend": False},
+        "items": None,
+        "new_ids": [],
+        "blend": None,
+    }
+    return Archive(saved | added, archive.tensors)
 
 
 def _bonus_2_to_3(bonus: dict[str, Tensor], lags: int) -> dict[str, Tensor]:
@@ -114,6 +128,11 @@ def _checkpoint_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _checkpoint_3_to_4(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"settings": ADDED_IN_4 | saved["settings"]}
+
+
+def _checkpoint_4_to_5(saved: dict[str, Any]) -> dict[str, Any]:
+    """Its validations did not use the log's names."""
+    return saved | {"settings": {"text": False} | saved["settings"]}
 
 
 def _added_in_3(model: str, settings: dict[str, Any]) -> dict[str, Any]:

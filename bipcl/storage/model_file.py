@@ -5,16 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 
 from ..data.interactions import Interactions
+from ..data.item_table import ItemTable
 from ..data.sequences import Sequences
 from ..data.times import Times
 from ..errors import unknown_name
 from ..models import MODELS
 from ..models.base import Model
 from ..scoring.baselines import PopularRanker
+from ..scoring.blend import Blend, Layers
 from ..scoring.bonus import Bonus, Weights
 from ..scoring.completer import Completer, basket_scorer
 from ..scoring.counts import Counts
@@ -54,6 +58,7 @@ def _to_archive(fitted: Fitted) -> Archive:
     scorer, completer = fitted.scorer, fitted.completer
     log = _log_to_archive(fitted.events)
     whole = _log_to_archive(fitted.events.whole) if fitted.events.whole else None
+    table = None if fitted.items is None else _table_to_archive(fitted.items)
     description = {
         "model": fitted.model_name,
         "preset": fitted.preset,
@@ -64,6 +69,9 @@ def _to_archive(fitted: Fitted) -> Archive:
         "catalogue_size": scorer.model.n_items,
         "completer": completer and {"by_baskets": completer.by_baskets, "most_share": completer.most_share},
         "whole": whole and whole.description,
+        "items": table and table.description,
+        "new_ids": fitted.new_ids.tolist(),
+        "blend": scorer.blend and {"skips_seen": scorer.blend.skips_seen},
         **log.description,
     }
     arrays = {
@@ -74,7 +82,10 @@ def _to_archive(fitted: Fitted) -> Archive:
     parts = {
         "events": log.tensors | {name: torch.as_tensor(array) for name, array in arrays.items()},
         "whole": whole.tensors if whole else {},
+        "items": table.tensors if table else {},
         "model": scorer.model.state_dict(),
+        "text": scorer.text._asdict() if scorer.text else {},
+        "blend": scorer.blend.layers._asdict() if scorer.blend else {},
     }
     if scorer.bonus and scorer.weights_alone:
         parts["counts"] = scorer.bonus.counts._asdict()
@@ -98,7 +109,7 @@ def _from_archive(archive: Archive, device: torch.device) -> Fitted:
         model = model_type(saved["catalogue_size"], model_type.settings_type.of(saved["settings"]))
     model.load_state_dict(without_prefix("model", tensors))
     model.requires_grad_(False).eval().to(device)
-    scorer, completer = _scorers(model, saved["completer"], tensors)
+    scorer, completer = _scorers(model, saved, tensors)
     events = _log_from_archive(Archive(saved, without_prefix("events", tensors)))
     whole = saved["whole"] and _log_from_archive(Archive(saved["whole"], without_prefix("whole", tensors)))
     return Fitted(
@@ -112,28 +123,30 @@ def _from_archive(archive: Archive, device: torch.device) -> Fitted:
         filter_seen=saved["filter_seen"],
         metrics=saved["metrics"],
         removed_pairs=tensors["events.removed_pairs"].numpy(),
+        items=saved["items"] and _table_from_archive(Archive(saved["items"], without_prefix("items", tensors))),
+        new_ids=pd.Index(saved["new_ids"]),
     )
 
 
-def _scorers(
-    model: Model, saved: dict[str, Any] | None, tensors: dict[str, torch.Tensor]
-) -> tuple[Scorer, Completer | None]:
-    """Those of `recommend` and of `complete`. `saved` describes the latter."""
+def _scorers(model: Model, saved: dict[str, Any], tensors: dict[str, torch.Tensor]) -> tuple[Scorer, Completer | None]:
+    """Those of `recommend` and of `complete`."""
 
     def part(name: str) -> dict[str, torch.Tensor]:
         return {key: tensor.to(model.item_vectors.device) for key, tensor in without_prefix(name, tensors).items()}
 
     scorer = Scorer(model, PopularRanker(tensors["events.popularity"].numpy()))
     if model.settings.links:
-        bonus = Bonus(Counts(**part("counts")), Weights(**part("weights")), model.settings)
+        text = Counts(**text_part) if (text_part := part("text")) else None
+        bonus = Bonus(Counts(**part("counts")), Weights(**part("weights")), model.settings, text)
         scorer = Scorer(model, scorer.popular, bonus, Weights(**part("weights_alone")))
-    if saved is None:
-        return scorer, None
-    page = cart = basket_scorer(scorer, Counts(**part("basket_counts"))) if saved["by_baskets"] else scorer
+    blended = dataclasses.replace(scorer, blend=saved["blend"] and Blend(Layers(**part("blend")), **saved["blend"]))
+    if (completer := saved["completer"]) is None:
+        return blended, None
+    page = cart = basket_scorer(scorer, Counts(**part("basket_counts"))) if completer["by_baskets"] else scorer
     if cart.bonus:
         page, cart = (cart.with_weights(Weights(**part(name))) for name in ("page_weights", "cart_weights"))
     page = dataclasses.replace(page, penalties=part("page").get("penalties"))
-    return scorer, Completer(page, cart, saved["most_share"])
+    return blended, Completer(page, cart, completer["most_share"])
 
 
 def _log_to_archive(events: Interactions) -> Archive:
@@ -162,6 +175,28 @@ def _log_from_archive(archive: Archive) -> Interactions:
         times=saved["times"] and Times(tensors["times"].numpy(), are_dates=saved["times"] == "dates"),
         reading=saved["reading"],
         item_names={item: name for item, name in zip(saved["item_ids"], saved["item_names"], strict=False) if name},
+    )
+
+
+def _table_to_archive(table: ItemTable) -> Archive:
+    """Its cells are the bytes of an Arrow file."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.cells.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table.cells)
+    ids = {"ids": table.ids.tolist(), "number_type": _number_type(table.ids)}
+    arrays = {"cells": np.array(sink.getvalue()).view(np.uint8), "listed": table.listed.view(np.int64)}
+    tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+    return Archive(ids | {"roles": table.roles, "reading": table.reading}, tensors)
+
+
+def _table_from_archive(archive: Archive) -> ItemTable:
+    saved, tensors = archive
+    return ItemTable(
+        ids=pd.Index(saved["ids"], saved["number_type"]),
+        cells=pa.ipc.open_file(pa.py_buffer(tensors["cells"].numpy())).read_all(),
+        roles=saved["roles"],
+        listed=tensors["listed"].numpy().view("datetime64[us]"),
+        reading=saved["reading"],
     )
 
 

@@ -64,7 +64,7 @@ def plot_user(fitted: Fitted, user: Hashable, k: int, path: Path) -> None:
     listed = listed[listed >= 0]
     items = np.unique(np.concatenate([history, targets, listed, _some_items(fitted)]))
     tsne = import_extra("sklearn.manifold", "plots").TSNE(perplexity=min(30, len(items) - 1), random_state=0)
-    points = tsne.fit_transform(F.normalize(fitted.scorer.model.item_vectors[items.tolist()], dim=1).cpu().numpy())
+    points = tsne.fit_transform(F.normalize(fitted.scorer.item_vectors[items.tolist()], dim=1).cpu().numpy())
 
     def at(chosen: np.ndarray) -> np.ndarray:
         return points[np.searchsorted(items, chosen)].T

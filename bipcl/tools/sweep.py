@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 
 from ..data.interactions import Interactions
+from ..data.item_table import ItemTable, table_fingerprint
 from ..data.sources import events_of, load_split
 from ..data.split import Split
 from ..errors import InputError
@@ -42,6 +43,7 @@ def sweep(
     folder: Path,
     jobs: int,
     show_progress: bool,
+    items: ItemTable | None = None,
 ) -> pd.DataFrame:
     """A row for each variant, also written to sweep.csv. Finished runs are kept in `folder` and not repeated."""
     if min(seeds, jobs) < 1:
@@ -50,11 +52,15 @@ def sweep(
         raise InputError(f"A sweep cannot vary `{name}`: its variants are compared in the same way.")
     settings = recipe.settings_for(events_of(data))
     split = load_split(data, settings.split, settings.baskets)
-    identity = [events_of(data).fingerprint(), split.fingerprint()]
+    identity = [
+        events_of(data).fingerprint(),
+        split.fingerprint(),
+        *([] if items is None else [table_fingerprint(items)]),
+    ]
     recipes, files = {}, {name: list[Path]() for name in variants}
     for seed, (name, changes) in itertools.product(range(recipe.seed, recipe.seed + seeds), variants.items()):
         run = dataclasses.replace(recipe, seed=seed, overrides=recipe.overrides | changes | {"refit": False})
-        key = json.dumps([identity, run.model_name, seed, vars(run.settings_for(split))])
+        key = json.dumps([identity, run.model_name, seed, vars(run.settings_for(split, items is not None))])
         files[name].append(file := folder / f"run-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz")
         recipes[file] = run
 
@@ -62,7 +68,7 @@ def sweep(
     missing = {file: run for file, run in recipes.items() if not file.exists()}
     done = len(recipes) - len(missing)
     with ProgressBar("sweep", "run", len(recipes), done, show_progress) as bar:
-        for _ in _train_all(missing, split, jobs):
+        for _ in _train_all(missing, split, items, jobs):
             bar.advance(1)
             bar.report(len(recipes), f"{len(recipes) - bar.done} to go")
     runs = {name: [dict(np.load(file)) for file in paths] for name, paths in files.items()}
@@ -84,8 +90,8 @@ def format_sweep(table: pd.DataFrame, k: int) -> str:
     return f"{pd.DataFrame(columns, index=table.variant.tolist()).to_string()}\n\n{note} Choose by `valid`."
 
 
-def _train_all(recipes: dict[Path, Recipe], split: Split, jobs: int) -> Iterator[None]:
-    arguments = (recipes.values(), itertools.repeat(split), recipes)
+def _train_all(recipes: dict[Path, Recipe], split: Split, items: ItemTable | None, jobs: int) -> Iterator[None]:
+    arguments = (recipes.values(), itertools.repeat(split), itertools.repeat(items), recipes)
     if jobs == 1:
         yield from map(_train, *arguments)
         return
@@ -94,9 +100,9 @@ def _train_all(recipes: dict[Path, Recipe], split: Split, jobs: int) -> Iterator
         yield from pool.map(_train, *arguments)
 
 
-def _train(recipe: Recipe, split: Split, file: Path) -> None:
+def _train(recipe: Recipe, split: Split, items: ItemTable | None, file: Path) -> None:
     """Keeps each held-out user's metrics."""
-    fitted = fit(recipe, split)
+    fitted = fit(recipe, split, items=items)
     split, metrics = split.in_catalogue(fitted.item_ids), fitted.metrics
     results = {name: metrics[name] for name in ("best_step", "train_seconds")}
     for part, holdout in zip(PARTS, (split.valid, split.test), strict=True):

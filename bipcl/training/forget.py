@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..data.ids import IdMap
+from ..data.ids import IdMap, extended, positions_in
 from ..data.interactions import Interactions
+from ..data.item_table import without_items
 from ..data.merging import item_hashes, user_hashes
 from ..data.sequences import Integers
 from ..data.split import catalogue_of
 from ..errors import InputError
 from ..scoring.fitted import Fitted, some_ids
 from .catch_up import describe_data, heir_of, recounted
+from .listing import Listed, describe_items, tell_of_text
 from .recipe import Recipe
 
 Ids = list[Hashable]
@@ -29,8 +31,9 @@ WHAT_REMAINS = (
 def forget(recipe: Recipe, old: Fitted, users: Ids, items: Ids) -> Fitted:
     """The graph and the counts are built anew from the remaining events. The weights stay, but for erased rows."""
     held = old.events.whole or old.events
-    held_stays = _stays(held, users, items, warns=True)
-    stays = held_stays if held is old.events else _stays(old.events, users, items, warns=False)
+    held_stays = _stays(held, users, items)
+    _warn_of_unknown(old, users, items)
+    stays = held_stays if held is old.events else _stays(old.events, users, items)
     sequences = old.events.sequences
     is_learnt = sequences.is_among_first(old.learnt_counts)
     if not (stays & is_learnt).any():
@@ -43,31 +46,45 @@ def forget(recipe: Recipe, old: Fitted, users: Ids, items: Ids) -> Fitted:
     learnt = events.first(learnt_counts)
     catalogue = catalogue_of(learnt.sequences, learnt.item_ids)
     learnt = learnt.in_catalogue(catalogue)
+    table = None if old.items is None else without_items(old.items, items)
+    without_rows = dataclasses.replace(old, items=table)
+    listed = Listed.like(without_rows, learnt)
     with recipe.seeded():
         model = heir_of(old, recipe, catalogue).requires_grad_(False).eval()
     with torch.no_grad():
-        model.prepare(learnt.sequences)
+        tell_of_text(model, listed.text).prepare(learnt.sequences)
         model.refresh()
 
     before, after = ((log.whole or log).counts() for log in (old.events, events))
     erased = {name: before[name] - after[name] for name in before}
-    return dataclasses.replace(
-        recounted(old, model, learnt),
+    if old.items is not None and table is not None:
+        erased["items"] += int(
+            np.count_nonzero(positions_in(held.item_ids, old.items.ids.difference(table.ids, sort=False)) < 0)
+        )
+    fitted = dataclasses.replace(
+        recounted(without_rows, model, learnt, listed),
         events=events.with_items_first(catalogue),
         learnt_counts=learnt_counts,
         removed_pairs=_pairs_of_others(old, users, items),
         metrics=old.metrics | {"data": describe_data(events), "forgotten": erased},
     )
+    return dataclasses.replace(fitted, metrics=fitted.metrics | describe_items(fitted))
 
 
-def _stays(events: Interactions, users: Ids, items: Ids, warns: bool) -> NDArray[np.bool_]:
-    """For each event. With `warns`, an id that the log lacks gives a warning."""
-    is_erased = {}
-    for kind, known, ids in (("users", events.user_ids, users), ("items", events.item_ids, items)):
-        codes = IdMap(known).positions(ids)
-        if warns and (unknown := [value for value, code in zip(ids, codes, strict=True) if code < 0]):
+def _warn_of_unknown(old: Fitted, users: Ids, items: Ids) -> None:
+    held = old.events.whole or old.events
+    item_ids = held.item_ids if old.items is None else extended(held.item_ids, old.items.ids)[0]
+    for kind, known, ids in (("users", held.user_ids, users), ("items", item_ids, items)):
+        if unknown := [value for value, code in zip(ids, IdMap(known).positions(ids), strict=True) if code < 0]:
             warnings.warn(f"The model holds no events of these {kind}: {some_ids(unknown)}.", stacklevel=4)
-        is_erased[kind] = np.isin(np.arange(len(known)), codes)
+
+
+def _stays(events: Interactions, users: Ids, items: Ids) -> NDArray[np.bool_]:
+    """For each event."""
+    is_erased = {
+        kind: np.isin(np.arange(len(known)), IdMap(known).positions(ids))
+        for kind, known, ids in (("users", events.user_ids, users), ("items", events.item_ids, items))
+    }
     return ~is_erased["users"][events.sequences.owners()] & ~is_erased["items"][events.sequences.items]
 
 

@@ -8,6 +8,7 @@ from ..scoring.bonus_fit import counted_scorer
 from ..scoring.completer import Completer
 from ..scoring.completer_fit import fit_completer
 from ..scoring.fitted import Fitted
+from .listing import text_of
 
 
 def with_completer(fitted: Fitted) -> Fitted:
@@ -19,5 +20,6 @@ def with_completer(fitted: Fitted) -> Fitted:
         split = split_log(learnt, "auto", fitted.settings.baskets)
     except InputError:  # The log is too small to hold anything out.
         return dataclasses.replace(fitted, completer=Completer(scorer, scorer))
-    _, completer = fit_completer(counted_scorer(scorer.model, split.train_events), split)
+    text = None if scorer.text is None else text_of(fitted.items, split.train_events)
+    _, completer = fit_completer(counted_scorer(scorer.model, split.train_events, text), split)
     return dataclasses.replace(fitted, completer=completer.recounted(scorer, learnt))

@@ -30,13 +30,13 @@ class Recipe:
     def model_type(self) -> type[Model]:
         return MODELS[self.model_name]
 
-    def settings_for(self, data: Interactions | Split) -> Settings:
+    def settings_for(self, data: Interactions | Split, has_items: bool = False) -> Settings:
         """A preset sees a split's training events. Before there is a split, it sees the whole log."""
         if isinstance(data, Interactions):
             shape = LogShape.of(data.sequences, len(data.item_ids))
         else:
             shape = LogShape.of(data.train, len(data.trained_items()), float(data.valid.target_counts.mean()))
-        shape = shape._replace(processes=distributed.world_size)
+        shape = shape._replace(processes=distributed.world_size, has_item_table=has_items)
         return self.model_type.settings_type.of(self.model_type.preset_for(self.preset, shape) | self.overrides)
 
     @contextlib.contextmanager

@@ -23,13 +23,13 @@ class Watch:
 
     def recall(self) -> float:
         if self.bonus_fit:
-            return self._blended_recall(self.bonus_fit, has_network=True)
+            return self._mixed_recall(self.bonus_fit, has_network=True)
         return max(watched_recall(self.scorer, self.valid, choice) for choice in self.filter_choices)
 
     @cached_property
     def recall_without_network(self) -> float:
         """What the network must add to. It is -1 if the network is all there is."""
-        return self._blended_recall(self.bonus_fit, has_network=False) if self.bonus_fit else -1.0
+        return self._mixed_recall(self.bonus_fit, has_network=False) if self.bonus_fit else -1.0
 
     def final_scorer(self, has_gained: bool) -> Scorer:
         """With the bonus fitted to the trained network. One that never gained may have to stay in the background."""
@@ -42,7 +42,7 @@ class Watch:
             return finished
         return self.bonus_fit.faintest()
 
-    def _blended_recall(self, bonus_fit: BonusFit, has_network: bool) -> float:
+    def _mixed_recall(self, bonus_fit: BonusFit, has_network: bool) -> float:
         if not len(valid := self.valid.with_histories()):
             return 0.0
         found = bonus_fit.likeliest(valid, has_network)

@@ -64,7 +64,8 @@ def test_bonus_follows_its_formula(lags, repeats):
         torch.randn(len(LINKS)),
     )
     histories = [[4], [4, 2], [7, 1, 4, 1, 1, 2, 4, 3]]
-    owners, items, gains = Bonus(found, weights, Settings(lags=lags, repeats=repeats)).terms(sequences(*histories))
+    bonus = Bonus(found, weights, Settings(lags=lags, repeats=repeats))
+    owners, items, gains = bonus.terms(*bonus.events_of(sequences(*histories)))
     actual = torch.zeros(3, 20).index_put_((owners[:, None], items), gains, accumulate=True)
     for history, scores in zip(histories, actual, strict=True):
         recent, record = history[::-1][:lags], np.array(history[::-1][:repeats])

@@ -68,9 +68,10 @@ def test_a_bot_is_explained_from_its_recent_events_and_its_repeats(monkeypatch):
 
     ranked, rank = [], Scorer.rank
     with monkeypatch.context() as patch:
+        patch.setattr("bipcl.serving.explain.RANKED_EVENTS", 50_000)
         patch.setattr(Scorer, "rank", lambda self, some, *a, **k: ranked.append(some) or rank(self, some, *a, **k))
         explanation = model.explain(items[0], history=history)
-    assert max(some.lengths.max() for some in ranked) == model.fitted.settings.lags
+    assert len(ranked) > 1 and max(len(some.items) for some in ranked) <= 50_000
     assert explanation.score == pytest.approx(score(history), rel=1e-4)
     for row in explanation.history.iloc[[0, 1, 40, -1]].itertuples():
         without = score(history[: -1 - row.age] + history[len(history) - row.age :])

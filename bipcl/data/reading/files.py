@@ -82,7 +82,7 @@ def _open(path: Path, options: ReadOptions, keys: Keys) -> Source:
     if not "".join(lines).strip():
         raise InputError("The file is empty.")
     if kind == "json":
-        return open_json(text, lines)
+        return open_json(text, lines, allows_lists="items id" in keys)
     if kind is None and re.match(r"""\s*\[?\s*\{\s*["']""", "".join(lines)):
         raise InputError("It looks like JSON. Pass --format json (format=).")
     if kind != "sequences" and (layout := find_table(lines, options, keys)):

@@ -1,6 +1,7 @@
 """Which rows of a log count as events."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,22 +51,25 @@ def apply_filters(rows: Rows, cells: Cells, columns: Columns, options: ReadOptio
         rows.leave_out("another event type", ~_is_among(cells[columns.event], wanted, "event type", is_later))
     if columns.rating is not None:
         enough = Condition("rating", ">=", str(options.min_rating))
-        rows.leave_out(f"not rated {options.min_rating:g} or more", ~_compares(cells[columns.rating], enough, rows))
+        rows.leave_out(
+            f"not rated {options.min_rating:g} or more",
+            ~compares(cells[columns.rating], enough, rows.keep, rows.place_of),
+        )
     for condition, at in columns.where.items():
         if condition.operator in COMPARISONS:
-            holds = _compares(cells[at], condition, rows)
+            holds = compares(cells[at], condition, rows.keep, rows.place_of)
         else:
             is_among = _is_among(cells[at], condition.values, str(condition.column), is_later)
             holds = is_among if condition.operator == "=" else ~is_among
         rows.leave_out(f"not {condition}", ~holds)
 
 
-def _is_among(column: Any, wanted: list[str], what: str, may_be_absent: bool) -> NDArray[np.bool_]:
+def folded(value: object) -> str:
     """Values match as ids do, but in any letter case."""
+    return without_zero_fraction("" if value is None else as_text(value).strip()).casefold()
 
-    def folded(value: object) -> str:
-        return without_zero_fraction("" if value is None else as_text(value).strip()).casefold()
 
+def _is_among(column: Any, wanted: list[str], what: str, may_be_absent: bool) -> NDArray[np.bool_]:
     distinct = column.unique()
     present = [folded(value) for value in distinct.to_pylist()]
     for value in wanted:
@@ -76,7 +80,9 @@ def _is_among(column: Any, wanted: list[str], what: str, may_be_absent: bool) ->
     return pc.is_in(column, distinct.filter([value in chosen for value in present])).to_numpy()
 
 
-def _compares(column: Any, condition: Condition, rows: Rows) -> NDArray[np.bool_]:
+def compares(
+    column: Any, condition: Condition, is_checked: NDArray[np.bool_], place_of: Callable[[int], str]
+) -> NDArray[np.bool_]:
     """False where there is no number. A comma is a decimal one, unless it could mark thousands and that matters."""
     if not re.fullmatch(NUMBER, condition.value):
         raise InputError(f"The condition {condition} must compare with a number.")
@@ -91,9 +97,9 @@ def _compares(column: Any, condition: Condition, rows: Rows) -> NDArray[np.bool_
         "could have a decimal comma or a thousands one": ~np.isnan(decimal) & (holds != would_hold),
     }
     for problem, is_wrong in problems.items():
-        if len(wrong := np.flatnonzero(rows.keep & is_wrong)):
+        if len(wrong := np.flatnonzero(is_checked & is_wrong)):
             first = int(wrong[0])
-            raise InputError(f"The {condition.column} {texts[first].as_py()!r} {rows.place_of(first)} {problem}.")
+            raise InputError(f"The {condition.column} {texts[first].as_py()!r} {place_of(first)} {problem}.")
     return holds
 
 

@@ -71,11 +71,13 @@ def _layout(lines: list[str], separator: str, rows: list[list[str]], top: int, n
 def no_table_error(lines: list[str], keys: Keys) -> UnknownColumnsError:
     given = [repr(name) for name in keys.values() if isinstance(name, str)]
     wanted = f"the columns {' and '.join(given)}" if given else f"{' and '.join(keys)} columns that I recognise"
+    if "items id" in keys and not given:
+        wanted = "a column of item ids that I recognise"
     first = next(line.strip() for line in lines if line.strip())
     remedy = "--user, --item and --time (user=, item=, time=). For `user item item …` lines, use --format sequences"
     return UnknownColumnsError(
         f"No header names {wanted}. The first line is {first[:200]!r}. Give the columns' names, or their positions "
-        f"from 0, with {remedy if 'user' in keys else option_for('name')}."
+        f"from 0, with {remedy if 'user' in keys else option_for(next(iter(keys)))}."
     )
 
 

@@ -22,7 +22,8 @@ FIRST_OF_EACH_SHAPE = f"""
 FieldPath = tuple[str, ...]
 
 
-def open_json(text: Text, lines: list[str]) -> Source:
+def open_json(text: Text, lines: list[str], allows_lists: bool) -> Source:
+    """A list that is allowed is read as its JSON text."""
     if re.match(r"\s*\[?\s*\{\s*u?'", "".join(lines)):
         raise InputError("These are Python literals, with single quotes, and not JSON. Write them with json.dumps.")
     with plain_copy(text) as copy:
@@ -37,7 +38,7 @@ def open_json(text: Text, lines: list[str]) -> Source:
 
     def read(used: list[int]) -> Cells:
         with plain_copy(text) as copy:
-            return dict(zip(used, _read_fields(copy, [paths[at] for at in used]), strict=True))
+            return dict(zip(used, _read_fields(copy, [paths[at] for at in used], allows_lists), strict=True))
 
     return Source([".".join(path) for path in paths], list(examples.values()), read, has_optional_columns=True)
 
@@ -48,7 +49,7 @@ def _fields(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]
         yield from _fields(inner, (*path, name))
 
 
-def _read_fields(copy: Copy, fields: list[FieldPath]) -> list[Any]:
+def _read_fields(copy: Copy, fields: list[FieldPath], allows_lists: bool) -> list[Any]:
     """As text. DuckDB makes floats of numbers with a fraction, so those rows are read again, exactly."""
     pointers = ["".join("/" + name.replace("~", "~0").replace("/", "~1") for name in field) for field in fields]
     columns = ", ".join(f"found[{at + 1}] ->> '$' AS c{at}" for at in range(len(fields)))
@@ -59,7 +60,7 @@ def _read_fields(copy: Copy, fields: list[FieldPath]) -> list[Any]:
         FROM (SELECT json, json_extract(json, $pointers) AS found FROM {RECORDS})""",
         {"path": copy.pattern(), "pointers": pointers},
     )
-    if len(nested := table["nested"].drop_null()):
+    if not allows_lists and len(nested := table["nested"].drop_null()):
         name = ".".join(fields[nested[0].as_py() - 1])
         raise InputError(
             f"The field {name!r} is nested. Name a field within an object by its path, as in '{name}.id'. "
@@ -72,7 +73,9 @@ def _read_fields(copy: Copy, fields: list[FieldPath]) -> list[Any]:
         for values, field in zip(exact, fields, strict=True):
             values.append(None if record.get(field) is None else str(record[field]))
     return [
-        pc.replace_with_mask(column, is_inexact, pa.array(values, column.type))
+        pc.if_else(
+            pc.starts_with(column, "["), column, pc.replace_with_mask(column, is_inexact, pa.array(values, column.type))
+        )
         for column, values in zip(table.columns, exact, strict=False)
     ]
 

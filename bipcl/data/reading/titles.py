@@ -24,7 +24,18 @@ USUAL_NAMES = {
     "name": ["title itemname productname", "name", "description"],
 }
 """For each role, groups of names. An earlier group beats a later one; two names of one group are ambiguous."""
-USUAL_NAMES["named item"] = [*USUAL_NAMES["item"], "id"]
+USUAL_NAMES["named item"] = USUAL_NAMES["items id"] = [*USUAL_NAMES["item"], "id"]
+USUAL_NAMES["items name"] = ["title itemname productname producttitle itemtitle", "name"]
+USUAL_NAMES["items category"] = [
+    "category categories categorypath categoryname productcategory",
+    "genre genres producttype department categoryid",
+]
+USUAL_NAMES["items on sale"] = [
+    "onsale onsaleat onsalefrom onsalesince onsaledate availablefrom availablesince availableat datefirstavailable",
+    "releasedate released releasedat launchdate launched launchedat",
+    "publishedat listedat listeddate",
+    "createdat dateadded addedat",
+]
 
 TIME_WORDS = {"time", "timestamp", "date", "datetime", "clock", "epoch", "ts", "at"}
 COUNTERS = {"seq", "sequence", "step", "position", "ordernumber", "hour", "timeframe"}
@@ -55,7 +66,7 @@ def find_column(names: Sequence[str], role: str, given: Column | None) -> int:
     if not found:
         problem = f"no {role} column that I recognise" if given is None else f"no column {given!r}"
         listing = ", ".join(f"{at}: {name!r}" if name else str(at) for at, name in enumerate(names))
-        raise (UnknownColumnsError if role in ("user", "item") else InputError)(
+        raise (UnknownColumnsError if role in ("user", "item", "items id") else InputError)(
             f"There is {problem}. Give its name or position with {option_for(role)}. Columns: {listing}."
         )
     return found[0]
@@ -63,17 +74,19 @@ def find_column(names: Sequence[str], role: str, given: Column | None) -> int:
 
 def mentions_time(name: str) -> bool:
     """As `time_ms` and `shippedAt` do, and `sentiment` does not."""
-    return bool(TIME_WORDS.intersection(_words(name)) or matches([name], "time", None))
+    return bool(TIME_WORDS.intersection(words_of(name)) or matches([name], "time", None))
 
 
 def is_counter(name: str) -> bool:
-    return bool(COUNTERS.intersection([plain(name), *_words(name)[-1:]]))
+    return bool(COUNTERS.intersection([plain(name), *words_of(name)[-1:]]))
 
 
 def option_for(role: str) -> str:
+    if role.startswith("items "):
+        return f"--{role.replace(' ', '-')} (ItemTable.read's {role.removeprefix('items ').replace(' ', '_')}=)"
     option = "names_columns" if role in ("named item", "name") else role
     return f"--{option.replace('_', '-')} ({option}=)"
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.partition(":")[0])]

@@ -77,7 +77,7 @@ class Bipcl(Model):
         return [*super().hidden_matrices(), self.item_intents.gate_weight, self.user_intents.gate_weight]
 
     def prepare(self, train: Sequences) -> None:
-        graph = cooccurrence_graph(train, self.n_items, self.settings.window, self.settings.edges)  # (2)
+        graph = cooccurrence_graph(train, self.n_items, self.settings.window, self.settings.edges, self.alike)  # (2)
         self.graph = graph.to(self.embeddings.device)
         if self.settings.own_row:  # The more events an item has, the less it needs its neighbours.
             counts = torch.bincount(torch.as_tensor(train.items), minlength=self.n_items).to(self.embeddings)

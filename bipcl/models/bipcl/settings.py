@@ -64,9 +64,11 @@ DEFAULT_SETTINGS = {
     "temperature": 0.1,
     "contrast_weight": 10.0,
     "contrast_batch": 64,
+    "optimizer": "muon",
+    "learning_rate": 0.02,
     "weight_decay": 0.1,
     "averaging": 0.997,
-    "patience": 3,
+    "patience": 2,
     "least_gain": 0.01,
 }
 """For a sparse log, in which an item must borrow from its neighbours."""
@@ -82,9 +84,7 @@ DENSE_SETTINGS = {
     "dropout": 0.2,
     "pooling": False,
     "temperature": 0.05,
-    "optimizer": "muon",
     "learning_rate": 0.005,
-    "patience": 2,
 }
 LEAST_DENSE_LOG = 200_000
 """Fewer events do not pay for the larger network."""
