@@ -53,8 +53,8 @@ def inspect(arguments: Namespace) -> None:
     print(f"Read {_counts(summary)}.")
     print(describe(events))
     print("Events a user: least {least:,}, median {median:,g}, most {most:,}.".format(**spread))
-    for user, items in first.items():
-        print(f"User {user!r} starts with {', '.join(map(repr, items))}.")
+    for user, start in first.items():
+        print(f"User {user!r} starts with {', '.join(map(repr, start))}.")
     for remark in remarks:
         print(remark)
     if items is not None:

@@ -50,6 +50,14 @@ def test_a_model_from_before_complete_fits_it_and_ranks_as_before(version, tmp_p
     pd.testing.assert_frame_equal(loaded.recommend(["u0", "u1"]), before)
 
 
+def test_format_5_keeps_its_item_table_and_its_blend():
+    model = Recommender.load(FIXTURES / "format5", device="cpu")
+    completed = model.complete({"page": ["i21"], "cart": ["i3", "i9"]}, 5, where="category=even")
+    expected = pd.read_csv(FIXTURES / "format5-complete.csv")
+    pd.testing.assert_frame_equal(completed, expected, check_dtype=False, atol=1e-4)
+    assert model.fitted.scorer.blend
+
+
 def test_format_4_completes_as_it_did():
     completed = Recommender.load(FIXTURES / "format4", device="cpu").complete({"page": ["i3"], "cart": ["i3", "i9"]}, 5)
     pd.testing.assert_frame_equal(

@@ -47,7 +47,8 @@ def is_absent(column: Any) -> NDArray[np.bool_]:
     least, most = pc.min_max(column).as_py().values()
     if not column.null_count and least and "0" <= least[0] <= most[0] <= "9":  # Then all begin with a digit.
         return np.zeros(len(column), bool)
-    return is_blank(column) | pc.is_in(pc.ascii_lower(column), pa.array(NULL_MARKERS + NULL_WORDS)).to_numpy()
+    is_marker = pc.is_in(pc.ascii_lower(column), pa.array(NULL_MARKERS + NULL_WORDS))
+    return is_blank(column) | is_marker.to_numpy(zero_copy_only=False)
 
 
 def encode_ids(column: Any) -> tuple[Integers, pd.Index]:

@@ -127,8 +127,12 @@ def _joined(value: Any) -> str | None:
 def _vectors(column: Any, title: str) -> Any:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     widths = np.unique(lengths[lengths > 0])
-    if len(widths) != 1:
-        return _plain(pa.array(map(_joined, column.to_pylist()), pa.large_string()), title, has_lists=False)
+    if not len(widths):
+        return pa.nulls(len(column), pa.large_string())
+    if len(widths) > 1:
+        raise InputError(
+            f"The vectors in the column {title!r} have different lengths, from {widths[0]} to {widths[-1]}."
+        )
     vectors = np.zeros((len(column), widths[0]), np.float32)
     vectors[lengths > 0] = pc.list_flatten(column).to_numpy(zero_copy_only=False).reshape(-1, widths[0])
     if not np.isfinite(vectors).all():
