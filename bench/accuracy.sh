@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Every run behind docs/accuracy.md. It takes hours on two cores.
-#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON BEAUTY_SEQUENCES MOVIELENS_1M INVOICES STEAM TIMED_BEAUTY
+#   bench/accuracy.sh BEAUTY YELP GAMES RECTOOLS_PYTHON RECBOLE_PYTHON BEAUTY_SEQUENCES MOVIELENS_1M INVOICES STEAM TIMED_BEAUTY \
+#       BEAUTY_ITEMS MOVIELENS_ITEMS STEAM_ITEMS TIMED_BEAUTY_ITEMS
 # The peers' environments need `rectools[torch]`, and `recbole` with `numpy<2`.
 set -euo pipefail
 results=$(dirname "$0")/results/accuracy
@@ -25,13 +26,16 @@ peer() {
 protocol() { python "$(dirname "$0")/protocols.py" "$@" >> "$results/protocols.jsonl"; }
 
 rm -f "$results/peers.jsonl" "$results/protocols.jsonl"
-for seed in 0 1 2; do
-    protocol last-event "$6" --seed $seed
-    protocol next-month "$8" --seed $seed
-done
+protocol last-event "$6"
+protocol next-month "$8"
 protocol last-event "$7"
 protocol later-tenth "$9"
 protocol later-tenth "${10}"
+protocol last-event "$6" --items "${11}"
+protocol last-event "$7" --items "${12}"
+protocol next-month "$8" --item-name Description
+protocol later-tenth "$9" --items "${13}"
+protocol later-tenth "${10}" --items "${14}"
 cosine='"loss": "sampled_softmax", "n_negatives": 128, "lightning_module_kwargs": {"logits_t": 0.1},
     "similarity_module_kwargs": {"distance": "cosine"}'
 for data in beauty yelp; do
@@ -39,7 +43,7 @@ for data in beauty yelp; do
     sweep paper $data --preset paper --seeds 3
     sweep ablations $data --preset paper --ablations
     OMP_NUM_THREADS=1 bipcl train "${paths[$data]}" --device cpu --out "$runs/run-$data" --overwrite \
-        --set links=0 patience=4 least_gain=0.03  # The curve is then that of the network alone.
+        --set links=0 optimizer=adamw learning_rate=0.01 patience=4 least_gain=0.03  # The curve is then that of the network alone.
     cp "$runs/run-$data/metrics.json" "$results/run-$data.json"
     peer "$rectools" rectools SASRec $data "{\"lr\": 0.005, \"dropout_rate\": 0.3, \"n_heads\": 2, $cosine}"
     peer "$rectools" rectools HSTU $data "{\"lr\": 0.005, \"dropout_rate\": 0.3, \"n_heads\": 1, $cosine}"

@@ -61,9 +61,9 @@ def halves(heading: str, run: dict[str, Any], names: tuple[str, ...]) -> Rows:
     ]
 
 
-def protocol_runs(protocol: str) -> dict[str, list[dict[str, Any]]]:
+def protocol_runs(protocol: str, has_text: bool = False) -> dict[str, list[dict[str, Any]]]:
     runs = [json.loads(line) for line in (RESULTS / "protocols.jsonl").read_text().splitlines()]
-    runs = [run for run in runs if run["protocol"] == protocol]
+    runs = [run for run in runs if run["protocol"] == protocol and run["has_text"] == has_text]
     return {run["data"]: [other for other in runs if other["data"] == run["data"]] for run in runs}
 
 
@@ -89,6 +89,63 @@ def protocols() -> Rows:
             }
         )
     return rows
+
+
+def text_runs() -> dict[str, list[dict[str, Any]]]:
+    """The run of seed 0 without text, and that with it."""
+    jobs = {
+        "Last event, Beauty": ("last-event", "beauty"),
+        "Last event, MovieLens 1M": ("last-event", "movielens-1m"),
+        "The shop": ("next-month", "invoices"),
+        "Steam": ("later-tenth", "steam"),
+        "Timed Beauty": ("later-tenth", "beauty_timed"),
+    }
+    return {
+        title: [protocol_runs(protocol, has_text)[data][0] for has_text in (False, True)]
+        for title, (protocol, data) in jobs.items()
+    }
+
+
+def text() -> Rows:
+    def of_items(run: dict[str, Any], name: str, form: str) -> str:
+        value = run["items"].get(f"{name}@{run['metric'].partition('@')[2]}")
+        return "–" if value is None else format(value, form)
+
+    return [
+        {
+            "": f"{title}, {run['metric']}",
+            "without text": f"{plain['values']['both']:.4f}",
+            "with text": f"{run['values']['both']:.4f}",
+            "most alike": f"{run['values']['most alike']:.4f}",
+            "recall on new items": of_items(run, "new_item_recall", ".3f"),
+            "their share of the lists": of_items(run, "new_item_share", ".1%"),
+            "novelty": of_items(run, "novelty", ".0%"),
+        }
+        for title, (plain, run) in text_runs().items()
+    ]
+
+
+def text_costs() -> Rows:
+    def besides_steps(run: dict[str, Any]) -> float:
+        return run["seconds"] - run["phases"]["steps"]
+
+    return [
+        {
+            "without text / with it": title,
+            "seconds for `fit`": " / ".join(f"{run['seconds']:.0f}" for run in runs),
+            "steps": " / ".join(f"{run['steps']:,}" for run in runs),
+            "seconds besides those steps": " / ".join(f"{besides_steps(run):.0f}" for run in runs),
+            "ms for one recommendation": " / ".join(f"{run['recommend_ms']:.1f}" for run in runs),
+        }
+        for title, runs in text_runs().items()
+    ]
+
+
+def titles() -> Rows:
+    runs = map(json.loads, (RESULTS.parent / "titles.jsonl").read_text().splitlines())
+    return [
+        {"titles": f"{run['items']:,}", "seconds": f"{run['seconds']:.0f}", "GiB": f"{run['gib']:.1f}"} for run in runs
+    ]
 
 
 def timed_runs() -> dict[str, pd.Series]:
@@ -227,6 +284,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "paper": against_the_paper,
     "ablations": ablations,
     "protocols": protocols,
+    "text": text,
+    "text costs": text_costs,
+    "titles": titles,
     "forecasts": forecasts,
     "completion": completion,
     "peers": against_peers,

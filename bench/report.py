@@ -16,7 +16,7 @@ from bipcl.tools.bench.tables import best_rival, op_cells, size_of, step_cells
 
 ROOT = Path(__file__).parents[1]
 EARLIER_COMMIT = "204c3f1"
-PHASES = ("split", "graph", "counts", "steps", "validation", "bonus", "completion", "test", "refit")
+PHASES = ("split", "graph", "counts", "steps", "validation", "bonus", "completion", "blend", "test", "refit")
 DEVICES = {"cpu": "CPU", "gpu": "GPU"}
 INTRODUCTION = """# Benchmark results
 

@@ -48,7 +48,8 @@ def items_where(table: ItemTable, condition: Condition, item_ids: pd.Index) -> N
     if condition.operator not in COMPARISONS:
         return _equals(cells, condition) != (condition.operator == "!=")
     if re.fullmatch(NUMBER, condition.value):
-        return compares(pa.chunked_array([cells]), condition, np.ones(len(cells), bool), place_of)
+        amounts = pc.replace_substring_regex(cells, r"\s*\p{Sc}\s*", "")  # Without signs of currency.
+        return compares(pa.chunked_array([amounts]), condition, np.ones(len(cells), bool), place_of)
     _day_of(condition)
     filled, dates = np.flatnonzero(cells.is_valid()), np.full(len(cells), np.datetime64("NaT", "us"))
     if len(filled):

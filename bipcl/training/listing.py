@@ -52,7 +52,7 @@ def with_new_items(trained_ids: pd.Index, items: ItemTable | None, until: np.dat
 
 
 def text_of(items: ItemTable | None, train: Interactions) -> Counts:
-    """From the table, and from the log's names where that has none. Only the names of items with training events count."""
+    """From the table, and where that has no name, from the log's name for an item with training events."""
     trained = train.item_ids[np.bincount(train.sequences.items, minlength=len(train.item_ids)) > 0]
     named = pd.Index(list(train.item_names))
     names = {item: train.item_names[item] for item in named[positions_in(trained, named) >= 0].tolist()}

@@ -42,7 +42,7 @@ def cosines(*titles):
         ("Products on Monday\n\n" + CLEAN.replace(",", ";"), {}),
         (CLEAN.replace(",", "\t").encode("utf-16"), {"encoding": "utf-16"}),
         (CLEAN.replace(",", " , ").replace("8 ,  ,", "8 , NULL ,"), {}),
-        (CLEAN + CLEAN + ",orphan,Care,1\n", {}),
+        (CLEAN + CLEAN + ",orphan,Care,1\nTotal,,,170\n", {}),
         (CLEAN.replace("\n", ",\n"), {}),
     ],
 )
@@ -179,7 +179,8 @@ def test_too_many_vectors_are_refused(monkeypatch):
 )
 def test_conditions(table, condition, expected):
     more = ["launched,checked", "2024-02-10 08:00,", "2024-03-01 12:00,2025-01-01", ",2023-05-01"]
-    items = table("".join(f"{line},{cells}\n" for line, cells in zip(CLEAN.splitlines(), more, strict=True)))
+    lines = CLEAN.replace("49.5", "€ 49.5").splitlines()
+    items = table("".join(f"{line},{cells}\n" for line, cells in zip(lines, more, strict=True)))
     ids = pd.Index(["8", "007", "no row", "7"])
     assert set(ids[items_where(items, Condition.parse(condition), ids)]) == expected
 

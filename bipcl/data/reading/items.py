@@ -27,6 +27,8 @@ from .titles import find_column, option_for
 
 LIST_SEPARATOR = "|"
 """A cell that holds a list of texts is kept as one text, with this between its parts."""
+NO_ITEM = r"(grand |sub)?totals?:?|`+"
+"""The first cell of a last line that would otherwise be listed as a new item."""
 
 
 class ItemRows(NamedTuple):
@@ -69,7 +71,9 @@ def _to_rows(source: Source, options: ItemOptions, id_column: Column | None) -> 
         twice = next(title for title in titles if names.count(title) > 1)
         raise InputError(f"Two columns have the title {twice!r}. Rename one.")
 
-    no_ids = [-1, *missing_ids("item", codes, ids, None), *np.flatnonzero(ids.astype(str) == source.names[id_at])]
+    spellings = ids.astype(str)
+    is_no_item = (spellings == source.names[id_at]) | spellings.str.fullmatch(NO_ITEM, case=False)
+    no_ids = [-1, *missing_ids("item", codes, ids, None), *np.flatnonzero(is_no_item)]
     with_id = np.flatnonzero(~np.isin(codes, no_ids))
     rows = _first_rows(with_id, codes, ids, {names[at]: column for at, column in cells.items()})
     if not len(rows):
