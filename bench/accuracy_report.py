@@ -138,6 +138,7 @@ def text_costs() -> Rows:
             "ms for one recommendation": " / ".join(f"{run['recommend_ms']:.1f}" for run in runs),
         }
         for title, runs in text_runs().items()
+        if all(run["hardware"].endswith("2 threads") for run in runs)  # The others ran beside another job.
     ]
 
 

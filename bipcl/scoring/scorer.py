@@ -1,6 +1,7 @@
 """Ranks items by a network's dot products plus the terms that are counted from events."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import bipcl_kernels as bk
-
 from ..data.sequences import Integers, Sequences
 from ..models.base import Histories, Model
 from ..progress import tracked
 from .baselines import PopularRanker
 from .blend import LIFTED, Best, Blend, blend_features, dots_of
 from .bonus import Bonus, Weights
-from .catalogue import Catalogue, Terms
+from .catalogue import Catalogue
 from .counts import Counts
 from .features import most_histories
 from .ranker import OfFirstItems, Ranker, Ranking, concatenated
+from .search import merged, search
 from .text import Donors
 
 ENCODED_PLACES, GPU_ENCODED_PLACES = 1 << 13, 1 << 19
@@ -75,9 +75,8 @@ class Scorer(Ranker):
 
     def network_alone(self) -> Ranker:
         """It neither reads nor lists the items that it has not learnt."""
-        return OfFirstItems(
-            Scorer(self.model, PopularRanker(self.popular.counts[: self.model.n_items])), self.model.n_items
-        )
+        n_learnt = self.model.n_items
+        return OfFirstItems(Scorer(self.model, PopularRanker(self.popular.counts[:n_learnt])), n_learnt)
 
     def counts_alone(self) -> "Scorer":
         bonus = self.bonus.weighted(self.weights_alone) if self.bonus and self.weights_alone else self.bonus
@@ -104,7 +103,8 @@ class Scorer(Ranker):
         most_events, width = (self.bonus.settings.lags, self.bonus.width) if self.bonus else (1, 256)
         terms = min(max(TERMS_PER_ITEM * self.n_items, RANKED_TERMS), MOST_RANKED_TERMS)
         places = (terms if self._is_on_cpu else GPU_RANKED_TERMS) // width
-        least_events = -(-places // most_histories(self.bonus)) if self.bonus and self.blend else 0
+        # The blend's cost is by the history, however short that is.
+        least_events = math.ceil(places / most_histories(self.bonus)) if self.bonus and self.blend else 0
         parts = _in_chunks(histories, most_events, places, least_events)
         if len(parts) == 1:
             return self._rank_chunk(histories, k, filter_seen, users)
@@ -153,17 +153,17 @@ class Scorer(Ranker):
     def _rank_chunk(self, histories: Sequences, k: int, filter_seen: bool, users: Tensor | None) -> Ranking:
         users = self.user_vectors(histories) if users is None else users
         if self.bonus is None:
-            return self._catalogue.ranking(*_search(self._catalogue, users, None, histories, k, filter_seen))
+            return self._catalogue.ranking(*search(self._catalogue, users, None, histories, k, filter_seen))
         events = self.bonus.events_of(histories)
         terms, blend = self.bonus.terms(*events), self.blend
         if blend is None:
-            return self._catalogue.ranking(*_search(self._catalogue, users, terms, histories, k, filter_seen))
+            return self._catalogue.ranking(*search(self._catalogue, users, terms, histories, k, filter_seen))
 
         # Which items the blend lifts does not depend on what is asked for, so an item's score never does.
         candidates, whole = self.popular.candidates, self._whole_catalogue
         is_one_search = candidates is None and filter_seen == blend.skips_seen
         depth = max(k, LIFTED) if is_one_search else LIFTED
-        scores, items = _search(whole, users, terms, histories, depth, blend.skips_seen)
+        scores, items = search(whole, users, terms, histories, depth, blend.skips_seen)
         lifted = items[:, :LIFTED]
         best = Best(lifted, scores[:, :LIFTED], dots_of(users, whole.vectors, lifted))
         scores[:, :LIFTED] += blend.layers.lifts(blend_features(self.bonus, *events, best))
@@ -171,28 +171,16 @@ class Scorer(Ranker):
             scores, order = scores.sort(descending=True, stable=True)
             return whole.ranking(scores[:, :k], items.gather(1, order[:, :k]))
 
+        # A lifted item is in both lists, and its higher score counts.
         lifted_scores, lifted_items = whole.ranking(scores, items)
         is_wanted = self._catalogue.holds(lifted_items) & ~(filter_seen & histories.holds(lifted_items))
-        wanted = self._catalogue.ranking(*_search(self._catalogue, users, terms, histories, k, filter_seen))
+        wanted = self._catalogue.ranking(*search(self._catalogue, users, terms, histories, k, filter_seen))
         lists = [wanted, (np.where(is_wanted, lifted_scores, -np.inf), lifted_items)]
-        scores, items = _merged([(torch.from_numpy(values), torch.from_numpy(ids)) for values, ids in lists])
+        scores, items = merged([(torch.from_numpy(values), torch.from_numpy(ids)) for values, ids in lists])
         return scores.numpy(), items.numpy()
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.as_tensor(array, device=self.model.item_vectors.device)
-
-
-def _search(
-    catalogue: Catalogue, users: Tensor, terms: Terms | None, histories: Sequences, k: int, filter_seen: bool
-) -> tuple[Tensor, Tensor]:
-    """The best `k` rows of the catalogue by the sum of the terms, as `topk_scores` gives them."""
-    terms = terms and catalogue.own_terms(terms)
-    seen = catalogue.own_pairs(histories) if filter_seen else None
-    lists = [
-        bk.topk_scores(one, catalogue.vectors, k, bias=catalogue.gains, exclude=seen, add=terms)
-        for one in users.unbind(1)
-    ]
-    return lists[0] if len(lists) == 1 else _merged(lists)
 
 
 def _in_chunks(histories: Sequences, most_events: int, places: int, least_events: int = 0) -> list[Sequences]:
@@ -201,14 +189,3 @@ def _in_chunks(histories: Sequences, most_events: int, places: int, least_events
         return [histories]
     chunks = histories.lengths.clip(max=most_events).clip(min=least_events).cumsum() // places
     return [histories.take(rows) for rows in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(chunks)) + 1)]
-
-
-def _merged(lists: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """One list as long as the first, in which an item has the best of its scores."""
-    scores, items = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
-    scores, order = scores.sort(descending=True)
-    items, order = items.gather(1, order).sort(stable=True)
-    scores = scores.gather(1, order)
-    scores[:, 1:].masked_fill_(items[:, 1:] == items[:, :-1], -torch.inf)
-    best, places = scores.topk(lists[0][0].shape[1])
-    return best, items.gather(1, places).masked_fill_(best == -torch.inf, -1)

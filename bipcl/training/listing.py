@@ -8,7 +8,8 @@ import pandas as pd
 
 from ..data.ids import example_id, extended, positions_in
 from ..data.interactions import Interactions
-from ..data.item_table import ItemTable, on_sale_dates, with_names
+from ..data.item_merging import with_names
+from ..data.item_table import ItemTable, on_sale_dates
 from ..errors import InputError
 from ..models.base import Model
 from ..scoring.counts import Counts

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..data.interactions import Interactions
-from ..data.item_table import ItemTable, listed_by, merged_tables
+from ..data.item_merging import merged_tables
+from ..data.item_table import ItemTable, listed_by
 from ..data.merging import Changes, Merge, merge, pair_hashes
 from ..data.sequences import Integers, occurrences
 from ..data.update_checks import check_newer_log

@@ -9,7 +9,8 @@ import pytest
 from bipcl import InputError, ItemTable
 from bipcl.data import likeness
 from bipcl.data.item_filters import items_where
-from bipcl.data.item_table import merged_tables, names_of, on_sale_dates, word_vectors_of
+from bipcl.data.item_merging import merged_tables
+from bipcl.data.item_table import names_of, on_sale_dates, word_vectors_of
 from bipcl.data.reading.conditions import Condition
 from tests.support.items import products
 
