@@ -39,7 +39,8 @@ def test_two_ranks_have_the_gradients_of_one_process():
 
 def test_training_resumes_after_a_rank_dies(tmp_path):
     data = write_split_folder(tmp_path / "data", ring_walks())
-    settings = [f"{name}={value}" for name, value in (TINY | {"validate_every": 10, "max_steps": 40}).items()]
+    forty_steps = {"validate_every": 10, "patience": 4, "max_steps": 40}
+    settings = [f"{name}={value}" for name, value in (TINY | forty_steps).items()]
     train = ["train", data, "--resume", "--set", *settings, "--out"]
     assert torchrun("-m", "bipcl", *train, tmp_path / "whole").count("Saved in") == 1
     assert "dying" in torchrun("-m", "tests.test_two_ranks", *train, tmp_path / "broken", restarts=1)

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -69,8 +67,7 @@ def test_verdict_against_the_best_baseline(users, listed, outcome):
     targets = sequences(*[[9 if listed == 9 else 3]] * users)
     holdout = Holdout(np.arange(users), sequences(*[[3]] * users), targets, targets.lengths)
     model = PopularRanker(np.arange(10) == listed)
-    model.counts, model.model = model.counts.astype(int), SimpleNamespace(n_items=10)
-    model.bonus = None
+    model.counts, model.bonus, model.text = model.counts.astype(int), None, None
     verdict = compare(model, train, None, holdout, Protocol((1,), filter_seen=False, forbids_seen=False))["verdict"]
     assert verdict["outcome"] == outcome and (outcome != "worse" or verdict["baseline"] == "own most bought")
 
