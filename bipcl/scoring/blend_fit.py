@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import distributed
 from ..data.holdout import Holdout
 from .blend import Best, Blend, Layers, blend_features
-from .candidates import find_candidates, in_chunks
+from .candidates import find_candidates
+from .features import in_chunks
 from .regression import softmax_regression
 from .scorer import Scorer
 

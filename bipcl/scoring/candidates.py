@@ -1,6 +1,5 @@
 """Each validation user's likeliest items, and the counts that speak for each. Weights are fitted on these."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,8 @@ from torch import Tensor
 from ..data.holdout import Holdout
 from ..data.sequences import Integers, Sequences
 from .blend import LIFTED, dots_of
-from .bonus import Bonus, Events
-from .features import count_features, most_histories
+from .bonus import Bonus
+from .features import count_features, in_chunks
 from .ranker import in_shares
 from .scorer import Scorer
 
@@ -71,9 +70,3 @@ def candidate_features(bonus: Bonus, found: Candidates, groups: Tensor) -> Tenso
     return torch.cat(
         [count_features(bonus, recent, record, found.items[rows], groups, n_groups) for rows, recent, record in chunks]
     )
-
-
-def in_chunks(bonus: Bonus, histories: Sequences) -> Iterator[tuple[slice, Events, Events]]:
-    """As many histories at a time as `count_features` should get, with their `events_of`."""
-    for rows in histories.chunks(most_histories(bonus)):
-        yield slice(rows[0], rows[-1] + 1), *bonus.events_of(histories.take(rows))

@@ -1,8 +1,11 @@
 """The counts that speak for each of a few candidate items, before they are weighted."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from ..data.sequences import Sequences
 from .bonus import REPEATS, Bonus, Events
 
 NO_SLOT = 255
@@ -13,10 +16,12 @@ MOST_HISTORIES = 1024
 """At a time, on a CPU."""
 
 
-def most_histories(bonus: Bonus) -> int:
-    """How many `count_features` should get at a time."""
+def in_chunks(bonus: Bonus, histories: Sequences) -> Iterator[tuple[slice, Events, Events]]:
+    """As many histories at a time as `count_features` should get, with their `events_of`."""
     is_on_cpu = bonus.weights.scales.is_cpu
-    return max(1, min(SLOTS // bonus.n_items, MOST_HISTORIES) if is_on_cpu else GPU_SLOTS // bonus.n_items)
+    size = max(1, min(SLOTS // bonus.n_items, MOST_HISTORIES) if is_on_cpu else GPU_SLOTS // bonus.n_items)
+    for rows in histories.chunks(size):
+        yield slice(rows[0], rows[-1] + 1), *bonus.events_of(histories.take(rows))
 
 
 def count_features(

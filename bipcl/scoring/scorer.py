@@ -1,7 +1,6 @@
 """Ranks items by a network's dot products plus the terms that are counted from events."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +16,7 @@ from .blend import LIFTED, Best, Blend, blend_features, dots_of
 from .bonus import Bonus, Weights
 from .catalogue import Catalogue
 from .counts import Counts
-from .features import most_histories
+from .features import in_chunks
 from .ranker import OfFirstItems, Ranker, Ranking, concatenated
 from .search import merged, search
 from .text import Donors
@@ -103,9 +102,7 @@ class Scorer(Ranker):
         most_events, width = (self.bonus.settings.lags, self.bonus.width) if self.bonus else (1, 256)
         terms = min(max(TERMS_PER_ITEM * self.n_items, RANKED_TERMS), MOST_RANKED_TERMS)
         places = (terms if self._is_on_cpu else GPU_RANKED_TERMS) // width
-        # The blend's cost is by the history, however short that is.
-        least_events = math.ceil(places / most_histories(self.bonus)) if self.bonus and self.blend else 0
-        parts = _in_chunks(histories, most_events, places, least_events)
+        parts = _cut_up(histories, most_events, places)
         if len(parts) == 1:
             return self._rank_chunk(histories, k, filter_seen, users)
         own_users = [None] * len(parts) if users is None else users.split([len(part) for part in parts])
@@ -125,7 +122,7 @@ class Scorer(Ranker):
         if not self.has_network:
             return self.model.item_vectors.new_zeros(len(histories), 1, 0)
         places = ENCODED_PLACES if self._is_on_cpu else GPU_ENCODED_PLACES
-        parts = _in_chunks(histories, self.model.settings.max_history, places)
+        parts = _cut_up(histories, self.model.settings.max_history, places)
         vectors = torch.cat([self.model.user_vectors(self.recent(part)) for part in parts])
         return vectors.view(len(vectors), -1, vectors.shape[-1])
 
@@ -164,9 +161,11 @@ class Scorer(Ranker):
         is_one_search = candidates is None and filter_seen == blend.skips_seen
         depth = max(k, LIFTED) if is_one_search else LIFTED
         scores, items = search(whole, users, terms, histories, depth, blend.skips_seen)
-        lifted = items[:, :LIFTED]
-        best = Best(lifted, scores[:, :LIFTED], dots_of(users, whole.vectors, lifted))
-        scores[:, :LIFTED] += blend.layers.lifts(blend_features(self.bonus, *events, best))
+        chunks = [(slice(1), *events)] if len(histories) == 1 else in_chunks(self.bonus, histories)
+        for rows, recent, record in chunks:
+            lifted = items[rows, :LIFTED]
+            best = Best(lifted, scores[rows, :LIFTED], dots_of(users[rows], whole.vectors, lifted))
+            scores[rows, :LIFTED] += blend.layers.lifts(blend_features(self.bonus, recent, record, best))
         if is_one_search:
             scores, order = scores.sort(descending=True, stable=True)
             return whole.ranking(scores[:, :k], items.gather(1, order[:, :k]))
@@ -183,9 +182,9 @@ class Scorer(Ranker):
         return torch.as_tensor(array, device=self.model.item_vectors.device)
 
 
-def _in_chunks(histories: Sequences, most_events: int, places: int, least_events: int = 0) -> list[Sequences]:
-    """Each has about so many places, counting between `least_events` and `most_events` for a history."""
-    if len(histories) * max(least_events, most_events) <= places:
+def _cut_up(histories: Sequences, most_events: int, places: int) -> list[Sequences]:
+    """Each has about so many places, counting at most `most_events` for a history."""
+    if len(histories) * most_events <= places:
         return [histories]
-    chunks = histories.lengths.clip(max=most_events).clip(min=least_events).cumsum() // places
+    chunks = histories.lengths.clip(max=most_events).cumsum() // places
     return [histories.take(rows) for rows in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(chunks)) + 1)]
