@@ -23,6 +23,8 @@ CASES, ROUNDS = 3000, 2
 """The most cases of each size that the fit looks at, and how many of those one basket may give."""
 MOST_SHARES = (0.13, 0.4)
 """The limits to try on an item's share of the lists for one item. The first leaves room to stay under a fifth."""
+VARIETY_COST = 0.1
+"""The share of the precision that the loosest limit may cost, while it stays ahead of the cosine."""
 LONGEST_VISIT = 32
 """For the cosine baseline, a longer visit counts as several."""
 
@@ -70,10 +72,15 @@ def _fitted(start: Scorer, cases: Holdout, by_age: bool) -> Scorer:
 
 
 def _with_variety(completer: Completer, pages: Holdout, baselines: dict[str, Ranker]) -> Completer:
-    """Under the tightest limit that keeps half of the lead over the best baseline, if any does."""
-    least = (_precision(completer, pages) + max(_precision(ranker, pages) for ranker in baselines.values())) / 2
-    limited = (completer.limited_to(share) for share in MOST_SHARES)
-    return next((candidate for candidate in limited if _precision(candidate, pages) >= least), completer)
+    """Under the tightest limit that keeps half of the lead over the best baseline, or else the loosest if cheap."""
+    unlimited = _precision(completer, pages)
+    others = {name: _precision(ranker, pages) for name, ranker in baselines.items()}
+    least = (unlimited + max(others.values())) / 2
+    for share in MOST_SHARES:
+        limited = completer.limited_to(share)
+        if (precision := _precision(limited, pages)) >= least:
+            return limited
+    return limited if precision >= max((1 - VARIETY_COST) * unlimited, others["cosine"]) else completer
 
 
 def _precision(ranker: Ranker, cases: Holdout) -> float:
