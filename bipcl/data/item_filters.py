@@ -15,9 +15,8 @@ from .arrow import is_text
 from .ids import as_texts, example_id, positions_in
 from .item_table import ItemTable, columns_of
 from .reading.conditions import Condition
-from .reading.events import Reading
 from .reading.filters import COMPARISONS, NUMBER, compares, folded
-from .reading.times import read_times
+from .reading.times import read_dates
 from .reading.titles import matches
 from .sequences import Sequences
 
@@ -50,15 +49,9 @@ def items_where(table: ItemTable, condition: Condition, item_ids: pd.Index) -> N
     if re.fullmatch(NUMBER, condition.value):
         amounts = pc.replace_substring_regex(cells, r"\s*\p{Sc}\s*", "")  # Without signs of currency.
         return compares(pa.chunked_array([amounts]), condition, np.ones(len(cells), bool), place_of)
-    _day_of(condition)
-    filled, dates = np.flatnonzero(cells.is_valid()), np.full(len(cells), np.datetime64("NaT", "us"))
-    if len(filled):
-        times, _ = read_times(
-            pa.chunked_array([cells.take(filled)]), None, Reading(), lambda at: place_of(int(filled[at]))
-        )
-        if (found_dates := times.dates()) is None:
-            raise InputError(f"The condition {condition} compares with a date, but the column holds none.")
-        dates[filled] = found_dates
+    _day_of(condition)  # A bad condition is reported before any bad cell.
+    if (dates := read_dates(cells, None, place_of)) is None:
+        raise InputError(f"The condition {condition} compares with a date, but the column holds none.")
     return _compares_dates(dates, condition)
 
 

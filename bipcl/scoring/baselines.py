@@ -1,5 +1,6 @@
 """Rankers that only count. A model is worth its cost where it beats them."""
 
+from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -95,26 +96,37 @@ class OwnItemsRanker(Ranker):
         return scores, items
 
 
-class WalkRanker(Ranker):
+class SparseRanker(Ranker):
+    """Scores only a few items for each history."""
+
+    n_items: int
+
+    @abstractmethod
+    def scores(self, histories: Sequences) -> csr_array:
+        """[histories, items]."""
+
+    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
+        def rank_some(rows: slice) -> Ranking:
+            some = histories.take(np.arange(rows.start, rows.stop))
+            return _best_of(self.scores(some), some, min(k, self.n_items), filter_seen)
+
+        return concatenated(by_chunks(len(histories), rank_some))
+
+
+class WalkRanker(SparseRanker):
     """Starts on the last items of a history, recent ones more often. A score is the chance of being two steps away.
 
     Each step goes on from only the likeliest places, and along only the strongest edges.
     """
 
     def __init__(self, train: Sequences, n_items: int) -> None:
-        self.graph = pruned_graph(train, n_items, WINDOW, BRANCHES)
+        self.n_items, self.graph = n_items, pruned_graph(train, n_items, WINDOW, BRANCHES)
 
-    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        k = min(k, self.graph.shape[0])
-        return concatenated(by_chunks(len(histories), lambda rows: self._rank_some(histories, rows, k, filter_seen)))
-
-    def _rank_some(self, histories: Sequences, rows: slice, k: int, filter_seen: bool) -> Ranking:
-        some = histories.take(np.arange(rows.start, rows.stop))
-        chances = largest(_starts(some, self.graph.shape[0]) @ self.graph, 2 * BRANCHES) @ self.graph
-        return _best_of(chances, some, k, filter_seen)
+    def scores(self, histories: Sequences) -> csr_array:
+        return largest(_starts(histories, self.n_items) @ self.graph, 2 * BRANCHES) @ self.graph
 
 
-class AlikeRanker(Ranker):
+class AlikeRanker(SparseRanker):
     """Sums the cosines between an item's text and that of a history's last items, of which recent ones count more."""
 
     def __init__(self, text: Counts) -> None:
@@ -122,34 +134,22 @@ class AlikeRanker(Ranker):
         cosines = text.strengths[:, TEXT_LINKS.index("name")] + DETAILS * text.strengths[:, TEXT_LINKS.index("details")]
         entries = (x.flatten().cpu().numpy() for x in (cosines.float(), text.targets))
         self.cosines = csr_array((*entries, np.arange(n_items + 1) * width), (n_items, n_items))
+        self.n_items = n_items
 
-    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        n_items = self.cosines.shape[0]
-
-        def rank_some(rows: slice) -> Ranking:
-            some = histories.take(np.arange(rows.start, rows.stop))
-            return _best_of(_starts(some, n_items) @ self.cosines, some, min(k, n_items), filter_seen)
-
-        return concatenated(by_chunks(len(histories), rank_some))
+    def scores(self, histories: Sequences) -> csr_array:
+        return _starts(histories, self.n_items) @ self.cosines
 
 
-class CosineRanker(Ranker):
+class CosineRanker(SparseRanker):
     """Sums, over a history's items, the cosine between the sets of baskets that they and an item are in."""
 
     def __init__(self, baskets: Sequences, n_items: int) -> None:
         roots = np.sqrt(np.bincount(baskets.items, minlength=n_items))
         self.by_basket = incidence(baskets, n_items, 1 / roots[baskets.items])
-        self.by_item = self.by_basket.T.tocsr()
+        self.n_items, self.by_item = n_items, self.by_basket.T.tocsr()
 
-    def rank(self, histories: Sequences, k: int, filter_seen: bool) -> Ranking:
-        n_items = self.by_item.shape[0]
-
-        def rank_some(rows: slice) -> Ranking:
-            some = histories.take(np.arange(rows.start, rows.stop))
-            cosines = incidence(some.distinct(), n_items) @ self.by_item @ self.by_basket
-            return _best_of(cosines, some, min(k, n_items), filter_seen)
-
-        return concatenated(by_chunks(len(histories), rank_some))
+    def scores(self, histories: Sequences) -> csr_array:
+        return incidence(histories.distinct(), self.n_items) @ self.by_item @ self.by_basket
 
 
 def _starts(histories: Sequences, n_items: int) -> csr_array:

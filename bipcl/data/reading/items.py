@@ -15,14 +15,13 @@ from ..arrow import is_text
 from ..ids import as_texts, example_id
 from ..sequences import Integers
 from .cells import encode_ids, is_absent, missing_ids, trimmed
-from .events import Reading
 from .files import open_file
 from .frames import open_frame
 from .item_options import ItemOptions
 from .item_roles import Role, choose_roles
 from .options import Column, UnknownColumnsError
 from .source import Source
-from .times import read_times
+from .times import read_dates
 from .titles import find_column, option_for
 
 LIST_SEPARATOR = "|"
@@ -162,22 +161,17 @@ def _first_rows(rows: Integers, codes: Integers, ids: pd.Index, columns: dict[st
 
 def _on_sale(texts: Any, title: str, ids: pd.Index, options: ItemOptions) -> Any:
     """As timestamps. None for plain numbers, such as years, unless the user has named the column."""
-    filled = np.flatnonzero(texts.is_valid())
-    dates = np.full(len(texts), np.datetime64("NaT", "us"))
-    if not len(filled):
-        return pa.array(dates)
 
     def place_of(row: int) -> str:
-        return f"of the item {example_id(ids[filled[[row]]])!r}"
+        return f"of the item {example_id(ids[[row]])!r}"
 
     remedy = "Name another column with --items-on-sale (on_sale=), or none with --items-on-sale '' (on_sale=False)."
     try:
-        times, _ = read_times(pa.chunked_array([texts.take(filled)]), options.time_format, Reading(), place_of)
+        dates = read_dates(texts, options.time_format, place_of)
     except InputError as error:
         cause = str(error).replace("--time-format", "--items-time-format")
         raise InputError(f"The column {title!r} says when items went on sale. {cause} {remedy}") from error
-    if (found := times.dates()) is not None:
-        dates[filled] = found
+    if dates is not None:
         return pa.array(dates)
     if options.on_sale is None:
         return None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ...errors import InputError
 from ..arrow import is_text
@@ -48,6 +49,19 @@ def read_times(
         row = int(times.keys[0].argmax())
         raise InputError(f"The times mix seconds with finer units: see {column[row]} {place_of(row)}. Use one unit.")
     return times, reading
+
+
+def read_dates(texts: Any, time_format: str | None, place_of: Callable[[int], str]) -> NDArray[np.datetime64] | None:
+    """NaT where a cell is null. None if the times are plain numbers, such as years."""
+    filled, dates = np.flatnonzero(texts.is_valid()), np.full(len(texts), np.datetime64("NaT", "us"))
+    if not len(filled):
+        return dates
+    column = pa.chunked_array([texts.take(filled)])
+    times, _ = read_times(column, time_format, Reading(), lambda row: place_of(int(filled[row])))
+    if (found := times.dates()) is None:
+        return None
+    dates[filled] = found
+    return dates
 
 
 def _read_text(
